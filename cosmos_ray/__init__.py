@@ -1,0 +1,28 @@
+"""Train and post-train models on Ray."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cosmos_ray.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from cosmos_ray.controller.loop import RunResult
+
+__all__ = ["RunError", "UserError", "train"]
+__version__ = "0.1.0"
+
+# Read when their libraries are imported. Hub kernels would be fetched mid-run, and fail offline.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+
+
+def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResult:
+    """Run a recipe (a shipped name or a file) with `key=value` overrides."""
+    from cosmos_ray.controller.driver import run_recipe
+
+    return run_recipe(os.fspath(recipe), overrides)

@@ -1,0 +1,3 @@
+from cosmos_ray.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,16 @@
+"""One file for each algorithm. A recipe's `algorithm` is a name here, or an import path."""
+
+from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.plugins import load_object
+from cosmos_ray.protocols.algorithm import Algorithm
+
+ALGORITHMS = {"grpo": "cosmos_ray.algorithms.grpo:GRPO"}
+
+
+def algorithm_class(name: object) -> type[Algorithm]:
+    if not isinstance(name, str) or not (name.lower() in ALGORITHMS or {":", "."} & set(name)):
+        raise UserError(
+            f"algorithm: set it to one of {', '.join(ALGORITHMS)}, or to FILE.py:CLASS, not "
+            f"{name!r}.{did_you_mean(str(name), ALGORITHMS)}"
+        )
+    return load_object(ALGORITHMS.get(name.lower(), name), "algorithm")

@@ -1,0 +1,61 @@
+"""From a checkpoint to safetensors in the model's own layout, one file in memory at a time."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from cosmos_ray.checkpoint.store import Checkpoint
+from cosmos_ray.checkpoint.tensors import TensorReader, load_tensors
+
+MAX_FILE_BYTES = 2 * 2**30
+_PREFIX = "model."
+
+
+def export(checkpoint: Checkpoint, target: Path, precision: str | None = None) -> None:
+    """Replace `target`, which is never seen half written."""
+    precision = precision or checkpoint.manifest.precision
+    source = checkpoint.folder / "trainer"
+    draft, replaced = (target.with_name(f".{target.name}.{tag}") for tag in ("tmp", "old"))
+    for leftover in (draft, replaced):
+        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.copytree(source / "assets", draft)
+    config = json.loads((draft / "config.json").read_bytes())
+    (draft / "config.json").write_text(json.dumps(config | {"dtype": precision}, indent=2))
+    _write_weights(source, draft, getattr(torch, precision))
+    if target.exists():
+        target.rename(replaced)
+    draft.rename(target)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _write_weights(source: Path, folder: Path, dtype: torch.dtype) -> None:
+    stored: dict[str, Any] = TensorReader(source).read_metadata().state_dict_metadata
+    files: list[dict[str, torch.Tensor]] = []
+    room = 0
+    for key in sorted(key for key in stored if key.startswith(_PREFIX)):
+        kind = stored[key].properties.dtype
+        plan = torch.empty(
+            stored[key].size, dtype=dtype if kind.is_floating_point else kind, device="meta"
+        )
+        if plan.nbytes > room:
+            files.append({})
+            room = MAX_FILE_BYTES
+        files[-1][key] = plan
+        room -= plan.nbytes
+
+    file_of = {}
+    for number, planned in enumerate(files, 1):
+        name = f"model-{number:05d}-of-{len(files):05d}" if len(files) > 1 else "model"
+        tensors = {key: torch.empty_like(plan, device="cpu") for key, plan in planned.items()}
+        load_tensors(tensors, source)
+        tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
+        save_file(tensors, folder / f"{name}.safetensors", metadata={"format": "pt"})
+        file_of |= dict.fromkeys(tensors, f"{name}.safetensors")
+    if len(files) > 1:
+        total = sum(plan.nbytes for planned in files for plan in planned.values())
+        index = {"metadata": {"total_size": total}, "weight_map": file_of}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,94 @@
+"""Sharded tensors to and from DCP. Only tensors are stored, and reading them runs no code."""
+
+import pickle
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.parallel.world import World
+from cosmos_ray.storage import checksum
+
+PendingSave = Future[dict[Path, str]]
+
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"} | {n for n, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    "pathlib": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+class TensorReader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        path = Path(self.path, ".metadata")
+        try:
+            with path.open("rb") as file:
+                metadata = _MetadataUnpickler(file).load()
+        except pickle.UnpicklingError as error:
+            raise UserError(f"{path} is not the metadata of plain tensors: {error}.") from None
+        entries = metadata.state_dict_metadata.values()
+        if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
+            raise UserError(f"{path} is not the metadata of plain tensors.")
+        return metadata
+
+
+def save_tensors(state: dict[str, Tensor], folder: Path, world: World) -> PendingSave:
+    """Returns once the state is copied. The future gives the checksums of this rank's files."""
+    writing: Any = dcp.async_save(
+        state, storage_writer=dcp.FileSystemWriter(folder), process_group=world.storage_group
+    )
+
+    def finish() -> dict[Path, str]:
+        try:
+            writing.result()
+        except CheckpointException as error:  # a BaseException, which would end the actor
+            raise RunError(f"Writing {folder} failed: {_first_cause(error)}") from None
+        return {path: checksum(path) for path in folder.glob(f"__{world.rank}_*.distcp")}
+
+    background = ThreadPoolExecutor(max_workers=1)
+    pending = background.submit(finish)
+    background.shutdown(wait=False)
+    return pending
+
+
+def load_tensors(state: dict[str, Tensor], folder: Path, world: World | None = None) -> None:
+    """Fill `state` in place: each rank its shards, or with no `world` this process alone."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.load(
+                state,
+                storage_reader=TensorReader(folder),
+                process_group=world.storage_group if world else None,
+                no_dist=world is None,
+            )
+    except CheckpointException as error:
+        raise UserError(f"Cannot load {folder}: {_first_cause(error)}") from None
+
+
+def _first_cause(error: CheckpointException) -> BaseException:
+    return next(iter(error.failures.values()))[0]

@@ -1,0 +1,39 @@
+"""Write a checkpoint as safetensors that Transformers and vLLM load."""
+
+import argparse
+
+from cosmos_ray.errors import UserError
+from cosmos_ray.progress import Console
+from cosmos_ray.storage import local_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="DIR", help="a new or empty folder"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="the run's best validated checkpoint, not its latest"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: the precision that the run computed in",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from cosmos_ray.checkpoint.store import find_checkpoint
+
+    checkpoint = find_checkpoint(local_path(arguments.source, "export"), arguments.best)
+    target = local_path(arguments.output, "--output")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"--output: {target} exists and is not empty. Choose another folder.")
+    with Console() as console:
+        console.doing(f"exporting {checkpoint.folder}")
+        from cosmos_ray.checkpoint.export import export
+
+        checkpoint.verify()
+        export(checkpoint, target, arguments.dtype)
+        console.say(f"exported step {checkpoint.manifest.step} to {target}")
+    return 0

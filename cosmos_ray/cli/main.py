@@ -1,0 +1,36 @@
+"""The `cosmos-ray` command. Each subcommand imports the heavy libraries only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from cosmos_ray import __version__
+from cosmos_ray.cli import doctor, export, recipes, train
+from cosmos_ray.errors import RunError, UserError
+
+COMMANDS = {"train": train, "recipes": recipes, "export": export, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="cosmos-ray", description="Train and post-train models on Ray."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        )
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command == "train" and not any(word.startswith("-") for word in rest):
+        arguments.overrides += rest  # those that came after a flag
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return int(COMMANDS[arguments.command].run(arguments))
+    except (UserError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,73 @@
+"""Run a recipe, or resume it where it stopped."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cosmos_ray.errors import UserError
+from cosmos_ray.progress import Console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help="a shipped recipe, such as grpo/quickstart, or a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as rl.max_steps=10")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the recipe and its data, and start nothing"
+    )
+    parser.add_argument(
+        "--config-only", action="store_true", help="with --dry-run: open no data and no model"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.config_only and not arguments.dry_run:
+        raise UserError("--config-only goes with --dry-run.")
+    with Console() as console:
+        from cosmos_ray.controller import driver
+        from cosmos_ray.controller.plan import load_recipe
+
+        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        if arguments.dry_run:
+            driver.dry_run(recipe, console, arguments.config_only)
+            return 0
+        result = driver.run(recipe, console, driver.on_ray)
+        if result.finished:
+            for line in _before_and_after(result.output_dir):
+                console.say(line)
+            if recipe.about.next_steps:
+                console.say("\nTry next:")
+            for advice in recipe.about.next_steps:
+                console.say("  " + advice.replace("RUN", str(result.output_dir)))
+    return 0
+
+
+def _before_and_after(folder: Path) -> list[str]:
+    """The same held-out prompts, answered before training and at its end."""
+    from cosmos_ray.controller.journal import METRICS, SAMPLES, read_records
+
+    means = [r for r in read_records(folder / METRICS) if "val/reward_mean" in r]
+    if len(means) < 2 or means[0]["step"] != 0:
+        return []
+    first, last = means[0], means[-1]
+    samples = [record for record in read_records(folder / SAMPLES) if record["split"] == "val"]
+    after = {sample["prompt"]: sample for sample in samples if sample["step"] == last["step"]}
+    lines = [
+        f"\nHeld-out reward: {first['val/reward_mean']:.2f} before, "
+        f"{last['val/reward_mean']:.2f} after {last['step']} steps."
+    ]
+    for before in samples:
+        if before["step"] == 0 and before["prompt"] in after:
+            lines += [f"\n  {_plain(before['prompt'])}", _answer("before", before)]
+            lines.append(_answer("after", after[before["prompt"]]))
+    return lines
+
+
+def _answer(when: str, sample: dict[str, Any]) -> str:
+    reward = "none" if sample["reward"] is None else f"{sample['reward']:.2g}"
+    return f"    {when:<6} (reward {reward}): {_plain(sample['completion'])}"
+
+
+def _plain(text: str) -> str:
+    """One short line, without the control characters that a terminal would obey."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return line if len(line) <= 160 else f"{line[:75]} [...] {line[-75:]}"

@@ -1,0 +1,62 @@
+"""A group of workers of one role, and its in-process form."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from cosmos_ray.plugins import load_object
+from cosmos_ray.protocols.batch import Handle, Inline
+
+Arguments = Sequence[tuple[Any, ...]]  # one tuple for each rank
+
+
+@dataclass(frozen=True)
+class Member:
+    """A worker's place in its group."""
+
+    rank: int = 0
+    size: int = 1
+    on_node: int = 1  # how many of the group share this worker's machine
+    address: str = "127.0.0.1"  # where the other nodes reach that machine
+
+
+class Group(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def start(self, *args: Any) -> Callable[[], object]:
+        """Begin building each rank's `worker_class(member, *args)`; the result waits for them."""
+
+    def call(self, method: str, arguments: Arguments) -> list[Any]: ...
+
+    def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
+        """Call a method that returns (summary, payload), without fetching the payloads."""
+
+    def close(self) -> None: ...
+
+
+GroupFactory = Callable[[str, str], Group]  # from a role's name and its worker class
+
+
+class LocalGroup:
+    """One worker in the caller's process."""
+
+    size = 1
+
+    def __init__(self, worker_class: str) -> None:
+        self._worker_class = worker_class
+        self.worker: Any = None
+
+    def start(self, *args: Any) -> Callable[[], object]:
+        self.worker = load_object(self._worker_class, "worker")(Member(), *args)
+        return lambda: None
+
+    def call(self, method: str, arguments: Arguments) -> list[Any]:
+        return [getattr(self.worker, method)(*args) for args in arguments]
+
+    def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
+        return [(summary, Inline(payload)) for summary, payload in self.call(method, arguments)]
+
+    def close(self) -> None:
+        if self.worker is not None:
+            self.worker.close()

@@ -1,0 +1,88 @@
+"""Which actor reserves what, and whether a cluster can ever provide it. Needs no Ray."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from cosmos_ray.errors import UserError
+
+Resources = dict[str, float]
+DATA_CPUS = 0.1  # kept free for Ray Data's tasks
+
+
+@dataclass(frozen=True)
+class Demand:
+    role: str
+    workers: int
+    cpus: float
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Slot:
+    bundle: int
+    cpus: float
+    gpus: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    bundles: list[Resources]
+    slots: dict[str, list[Slot]]  # by role, then by rank
+
+    def describe(self) -> list[str]:
+        lines = []
+        for role, slots in self.slots.items():
+            count = f"{len(slots)} worker{'s' * (len(slots) > 1)}"
+            card = ", rank i on GPU i" if slots[0].gpus else ""
+            lines.append(f"{role}: {count}, {slots[0].cpus:g} CPU each{card}")
+        return lines
+
+
+def lay_out(demands: Sequence[Demand]) -> Layout:
+    """Rank i of every GPU role shares card i. Each other actor has a bundle of its own."""
+    sharing = [demand for demand in demands if demand.on_gpu]
+    if len({demand.workers for demand in sharing}) > 1:
+        counts = ", ".join(f"{demand.role}.workers={demand.workers}" for demand in sharing)
+        raise UserError(f"{counts}: these roles share their GPUs, so the counts must be equal.")
+    card = {"GPU": 1.0, "CPU": _reservable(sum(demand.cpus for demand in sharing))}
+    bundles = [dict(card) for _ in range(sharing[0].workers if sharing else 0)]
+    slots: dict[str, list[Slot]] = {}
+    for demand in demands:
+        if demand.on_gpu:
+            share = 100 // len(sharing) / 100
+            slots[demand.role] = [Slot(rank, demand.cpus, share) for rank in range(demand.workers)]
+        else:
+            first = len(bundles)
+            bundles += [{"CPU": _reservable(demand.cpus)} for _ in range(demand.workers)]
+            slots[demand.role] = [Slot(at, demand.cpus, 0) for at in range(first, len(bundles))]
+    return Layout(bundles, slots)
+
+
+def _reservable(cpus: float) -> float:
+    return round(cpus, 4)  # Ray counts in ten-thousandths
+
+
+def require_capacity(layout: Layout, nodes: Sequence[Mapping[str, float]]) -> None:
+    """Refuse a layout that these nodes could not hold even if they were idle."""
+    bundles = [*layout.bundles, {"CPU": DATA_CPUS}]
+    asked = "\n  ".join(["The run asks for:", *layout.describe(), f"data: {DATA_CPUS} CPU"])
+    for resource in ("GPU", "CPU"):
+        needed = _reservable(sum(bundle.get(resource, 0) for bundle in bundles))
+        present = sum(node.get(resource, 0) for node in nodes)
+        if needed > present:
+            keys = "trainer.workers" if resource == "GPU" else "a role's workers or cpus"
+            raise UserError(
+                f"The cluster is short of {needed - present:g} {resource}: the run needs "
+                f"{needed:g} and it has {present:g}. Lower {keys}, or add nodes. {asked}"
+            )
+    for bundle in bundles:
+        room = sum(
+            min(int(node.get(name, 0) / size + 1e-6) for name, size in bundle.items())
+            for node in nodes
+        )
+        if room < (needed := bundles.count(bundle)):
+            shape = " and ".join(f"{size:g} {name}" for name, size in bundle.items())
+            raise UserError(
+                f"The cluster is short of {needed - room} places with {shape} on one node: the "
+                f"run needs {needed} and it has {room}. Lower a role's workers or cpus. {asked}"
+            )

@@ -1,0 +1,132 @@
+"""Connect to a Ray cluster, or start one that keeps to this machine."""
+
+import functools
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from cosmos_ray.config.sections import ClusterSettings
+from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.progress import Progress
+
+_ON_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_PROJECT_ROOT = str(Path(__file__).resolve().parents[2])
+
+
+@contextmanager
+def ray_session(settings: ClusterSettings, progress: Progress) -> Iterator[None]:
+    """Use the caller's connection, else `cluster.address` or RAY_ADDRESS, else an embedded Ray."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        env_vars = {}
+        if address == "local":
+            progress.doing("starting Ray")
+            address = stack.enter_context(_embedded_head(settings.dashboard, progress))
+            env_vars = {"HOME": str(Path.home())}  # actors keep the user's caches
+        progress.doing(f"connecting to Ray at {address}")
+        import ray
+
+        try:
+            ray.init(address=address, runtime_env={"env_vars": env_vars}, logging_level="ERROR")
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(f"cluster.address: cannot connect to {address}: {error}") from error
+        stack.callback(ray.shutdown)
+        yield
+
+
+@contextmanager
+def _embedded_head(dashboard: bool, progress: Progress) -> Iterator[str]:
+    # Without this file in its HOME, Ray's head asks the cloud metadata service where it runs.
+    home = Path(tempfile.mkdtemp(prefix="cosmos-ray-"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    log = home / "head.log"
+    with _environment(_ON_LOOPBACK | _token(home)), _loopback_only(), log.open("w") as errors:
+        search_path = [_PROJECT_ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+        head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "cosmos_ray.cluster.head", str(dashboard), str(home)],
+            env=os.environ
+            | {
+                "HOME": str(home),
+                "PYTHONUSERBASE": site.getuserbase(),
+                "PYTHONPATH": os.pathsep.join(search_path),
+                "RAY_enable_worker_prestart": "0",
+                "RAY_prestart_worker_first_driver": "0",
+            },
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            # A signal to the whole process group must not reach the actors before they save.
+            start_new_session=True,
+        )
+        assert head.stdin and head.stdout
+        try:
+            with log.open() as reasons:
+                if not (reply := head.stdout.readline().split()):
+                    raise RunError(f"Ray did not start:\n{reasons.read()[-2000:]}")
+            if dashboard:
+                token = os.environ.get("RAY_AUTH_TOKEN_PATH", "$RAY_AUTH_TOKEN")
+                progress.say(f"Ray dashboard: http://{reply[1]} (its token is in {token})")
+            yield reply[0]
+        finally:
+            head.stdin.close()
+            head.wait()
+            head.stdout.close()
+            shutil.rmtree(home, ignore_errors=True)
+
+
+def _token(home: Path) -> dict[str, str]:
+    """Keep token authentication on, with the user's token if there is one."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    if not path.is_file():
+        path = home / "auth_token"
+        path.write_text(_process_secret())
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+@functools.cache
+def _process_secret() -> str:
+    return secrets.token_hex(32)  # Ray reads its token once in each process
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    """Ray reads the loopback switch on import, which the calling program may have done already."""
+    from ray._private import ray_constants
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

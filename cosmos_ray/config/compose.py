@@ -1,0 +1,148 @@
+"""From a recipe and its `key=value` overrides to one plain dictionary, by Hydra."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cosmos_ray.config.catalog import GROUPS, RECIPES, group_options, shipped_recipes
+from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.storage import encoding_of
+
+MAX_RECIPE_BYTES = 2**20
+MAX_RECIPE_VALUES = 10_000
+MAX_RECIPE_DEPTH = 16
+
+OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
+OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1), replace=True)
+
+
+def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    path, default_name = _locate(recipe)
+    pairs = [_split(override) for override in overrides]
+    groups = _groups_beside(path)
+    chosen = {key: text for key, text in pairs if key in groups}
+    for group, option in chosen.items():
+        if option not in groups[group]:
+            options = ", ".join(groups[group])
+            raise UserError(f"{group}={option}: the group {group} offers {options}.")
+    try:
+        own = _read(path)
+        config = _merge_defaults(own, path.parent, chosen)
+        if "about" not in own:
+            config.pop("about", None)  # it describes the recipe that this one extends
+        config = OmegaConf.merge({"job": {"name": default_name}}, config)  # type: ignore[assignment]
+        for key, text in pairs:
+            if key not in chosen:
+                OmegaConf.update(config, key, _parse_value(key, text), merge=False)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
+        raise UserError(f"{path}: {' '.join(reason.split())}") from error
+
+
+def _locate(recipe: str) -> tuple[Path, str]:
+    shipped, path = shipped_recipes(), Path(recipe).expanduser()
+    if path.is_file():
+        return path.resolve(), path.stem
+    name = recipe.removesuffix(".yaml")
+    if name in shipped:
+        return shipped[name], name.replace("/", "_")
+    raise UserError(
+        f"{recipe} is neither a file nor a shipped recipe.{did_you_mean(recipe, shipped)} "
+        "`cosmos-ray recipes` lists them."
+    )
+
+
+def _groups_beside(recipe: Path) -> dict[str, list[str]]:
+    """The shipped groups, with the options that the user keeps next to the recipe."""
+    return {
+        group: sorted({*options, *(p.stem for p in (recipe.parent / group).glob("*.yaml"))})
+        for group, options in group_options().items()
+    }
+
+
+def _read(path: Path) -> DictConfig:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise ValueError(f"a recipe may have at most {MAX_RECIPE_BYTES} bytes")
+    raw = path.read_bytes()
+    text = raw.decode(encoding_of(raw))
+    try:
+        tree = yaml.safe_load(text)
+    except RecursionError:
+        raise ValueError(f"nested deeper than {MAX_RECIPE_DEPTH} levels") from None
+    if not isinstance(tree, dict):
+        raise ValueError("a recipe is a YAML mapping of sections, such as `model:` and `data:`")
+    _check_extent(tree)
+    return OmegaConf.create(text)  # type: ignore[return-value]
+
+
+def _check_extent(tree: Any) -> None:
+    """Aliases let a small file expand without end, so count values before OmegaConf copies them."""
+    pending, seen = [(tree, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        seen += 1
+        if depth > MAX_RECIPE_DEPTH or seen > MAX_RECIPE_VALUES:
+            raise ValueError(f"over {MAX_RECIPE_VALUES} values or {MAX_RECIPE_DEPTH} levels")
+        if isinstance(node, dict | list):
+            children = node.values() if isinstance(node, dict) else node
+            pending += [(child, depth + 1) for child in children]
+
+
+def _merge_defaults(own: DictConfig, folder: Path, chosen: dict[str, str]) -> DictConfig:
+    defaults = list(own.get("defaults", []))
+    if "_self_" not in defaults:
+        defaults.append("_self_")
+    # Choices come last, so that they win over the recipe's own values.
+    defaults += [f"/{group}/{option}" for group, option in chosen.items()]
+    primary = own.copy()
+    primary.defaults = defaults
+    primary.hydra = {"searchpath": [f"file://{root}" for root in (folder, GROUPS, RECIPES)]}
+    ConfigStore.instance().store(name="cosmos_ray_recipe", node=primary)
+
+    caller = GlobalHydra.instance().hydra  # the calling program may be a Hydra application
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize(config_path=None, version_base="1.3"):
+            config = hydra.compose("cosmos_ray_recipe")
+    finally:
+        GlobalHydra.instance().hydra = caller
+    OmegaConf.set_struct(config, False)  # the typed sections judge the keys
+    return config
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, text = override.partition("=")
+    key = key.strip().lstrip("+")
+    if not equals or not key or key[0] in "-~":
+        raise UserError(f"{override}: write an override as key=value, such as rl.max_steps=10.")
+    return key, text
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Numbers, booleans, null, lists and mappings; all else stays the text that was typed."""
+    if text.lower() in ("true", "false", "null"):
+        return json.loads(text.lower())
+    if text.startswith(("[", "{", "'", '"')):
+        try:
+            return OmegaConf.from_dotlist([f"value={text}"])._get_node("value")
+        except (yaml.YAMLError, RecursionError) as error:
+            raise UserError(
+                f"{key}: {text} is not a valid list or mapping. Quote it if it is text."
+            ) from error
+    try:
+        number = json.loads(text)
+    except ValueError:
+        return text
+    # `job.name=1.10` must not become 1.1; typed fields parse the text themselves.
+    typed = "args." not in key
+    return text if typed and str(number) != text else number

@@ -1,0 +1,62 @@
+"""Check a composed recipe against its typed sections, in words that a user can act on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from cosmos_ray.errors import UserError, did_you_mean
+
+T = TypeVar("T", bound=BaseModel)
+
+# Cosmos-Framework's keys that have another name here.
+_RENAMED = {
+    "grid": "trainer.workers",
+    "rl.data": "data.path",
+    "rl.grad_accum": "trainer.micro_batch_tokens",
+    "rl.micro_batch_per_replica": "trainer.micro_batch_tokens",
+    "rl.param_dtype": "trainer.param_dtype",
+    "rl.init_from": "model.path",
+    "rl.keep_optim_last": "rl.keep_model_last",
+    "rollout.name_or_path": "model.path",
+    "rollout.seed": "rl.seed",
+    "data.name": "data.path",
+}
+
+
+def validate(recipe_type: type[T], values: dict[str, Any]) -> T:
+    try:
+        return recipe_type.model_validate(values)
+    except ValidationError as error:
+        known = list(dotted_keys(recipe_type))
+        problems = [_explain(problem, known) for problem in error.errors()]
+        raise UserError("\n".join(problems)) from None
+
+
+def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from dotted_keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        if key in _RENAMED:
+            return f"{key}: no such key. Use {_RENAMED[key]}."
+        while isinstance(value, dict) and value:
+            child, value = next(iter(value.items()))
+            key = f"{key}.{child}"
+        elsewhere = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lower()]
+        hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, known)
+        return f"{key}: no such key for this algorithm.{hint}"
+    if problem["type"] == "missing":
+        key = f"{key}.path" if f"{key}.path" in known else key
+        return f"{key}: required. Set it in the recipe, or add {key}=... to the command."
+    if problem["type"] == "value_error":
+        return f"{key or 'recipe'}: {problem['ctx']['error']}."
+    if problem["type"] == "model_type":
+        return f"{key}: is a section of keys, not the value {value!r}."
+    return f"{key}: {problem['msg']}, not {value!r}."

@@ -1,0 +1,120 @@
+"""A run's record: step lines, metrics.jsonl, samples.jsonl, TensorBoard and W&B."""
+
+import contextlib
+import html
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from tensorboardX import SummaryWriter
+
+from cosmos_ray.config.sections import Recipe
+from cosmos_ray.progress import Progress
+from cosmos_ray.protocols.batch import Metrics, Transcript
+from cosmos_ray.protocols.seeds import seed_for
+from cosmos_ray.storage import write_atomically
+
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+_ON_STEP_LINE = (
+    "train/reward_mean",
+    "train/loss_avg",
+    "train/grad_norm",
+    "train/kl_mean",
+    "timer/e2e_step_s",
+    "val/reward_mean",
+    "val/loss_avg",
+    "val/success_rate",
+)
+
+
+def step_line(step: int, max_steps: int, metrics: Metrics) -> str:
+    def shown(value: float) -> str:
+        return f"{value:+.3e}" if 0 < abs(value) < 1e-3 else f"{value:+.4f}"
+
+    fields = [f"{name} {shown(metrics[name])}" for name in _ON_STEP_LINE if name in metrics]
+    return "  ".join([f"step {step:4d}/{max_steps}", *fields])
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Leaves out a line that a kill cut short."""
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+
+
+class Journal:
+    def __init__(self, recipe: Recipe, resumed_step: int | None, progress: Progress) -> None:
+        """Records after `resumed_step` are dropped, since those steps are about to be redone."""
+        self._folder = Path(recipe.job.output_dir)
+        self._max_steps, self._progress = recipe.rl.max_steps, progress
+        first_new = 0 if resumed_step is None else resumed_step + 1
+        for name in (METRICS, SAMPLES):
+            kept = [r for r in read_records(self._folder / name) if r["step"] < first_new]
+            write_atomically(self._folder / name, "".join(map(_line, kept)))
+        self.last: Metrics = {}
+        for record in read_records(self._folder / METRICS):
+            self.last = record
+        self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=first_new)
+        self._wandb = _start_wandb(recipe) if recipe.job.wandb_mode != "disabled" else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self.last = {"step": step, "time": time.time()} | finite
+        self._append(METRICS, [self.last])
+        self._progress.say(step_line(step, self._max_steps, metrics))
+        for name, value in finite.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()
+        if self._wandb:
+            self._wandb.log(self.last)
+
+    def show(self, step: int, split: str, transcripts: Sequence[Transcript]) -> None:
+        records = [{"step": step, "split": split} | asdict(each) for each in transcripts]
+        for record in records:
+            record["reward"] = record["reward"] if math.isfinite(record["reward"]) else None
+        self._append(SAMPLES, records)
+        if transcripts:
+            blocks = [
+                f"{t.prompt}\n--- reward {t.reward:g} ---\n{t.completion}" for t in transcripts
+            ]
+            page = "\n\n".join(f"<pre>{html.escape(block)}</pre>" for block in blocks)
+            self._board.add_text(f"{split}/samples", page, step)
+
+    def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
+        with (self._folder / name).open("a", encoding="utf-8") as file:
+            file.writelines(map(_line, records))
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False).encode(errors="replace").decode() + "\n"
+
+
+def _start_wandb(recipe: Recipe) -> Any:
+    import wandb
+
+    run = wandb.init(
+        project=recipe.job.project,
+        name=recipe.job.name,
+        id=f"{seed_for(recipe.job.output_dir):x}",
+        resume="allow",
+        mode=recipe.job.wandb_mode,
+        dir=recipe.job.output_dir,
+        config=recipe.model_dump(mode="json"),
+        settings=wandb.Settings(silent=True, console="off"),
+    )
+    run.define_metric("*", step_metric="step")
+    return run

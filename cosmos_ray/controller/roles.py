@@ -1,0 +1,149 @@
+"""Each role as the algorithm sees it: one call, split over a group of workers and merged again."""
+
+import math
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cosmos_ray.cluster.group import Group
+from cosmos_ray.config.sections import Sampling
+from cosmos_ray.errors import UserError
+from cosmos_ray.progress import Progress
+from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
+from cosmos_ray.protocols.model import Objective, Probe
+from cosmos_ray.protocols.roles import GroupFunction
+
+if TYPE_CHECKING:
+    from cosmos_ray.workers.reward import Scored
+
+MAX_UNSCORED = 64  # completions in a row
+
+
+class Clock:
+    """Seconds by phase since the last reading."""
+
+    def __init__(self) -> None:
+        self._seconds: Metrics = defaultdict(float)
+
+    @contextmanager
+    def time(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[f"timer/{phase}_s"] += time.perf_counter() - began
+
+    def read(self) -> Metrics:
+        seconds, self._seconds = dict(self._seconds), defaultdict(float)
+        return seconds
+
+
+class Role:
+    def __init__(self, name: str, group: Group, clock: Clock) -> None:
+        self.name, self.group, self._clock = name, group, clock
+
+    def on_all(self, method: str, *args: Any) -> list[Any]:
+        return self.group.call(method, [args] * self.group.size)
+
+    def _deal_groups(self, batch: Batch) -> list[Batch]:
+        """Whole groups in turn, so that a batch always splits the same way."""
+        groups, size = batch.groups(), self.group.size
+        return [batch.with_rows(r for g in groups[rank::size] for r in g) for rank in range(size)]
+
+
+class TrainerRole(Role):
+    def infer(self, batch: Batch, probe: Probe) -> Batch:
+        with self._clock.time(self.name):
+            produced = self.group.produce("infer", [(batch, probe)] * self.group.size)
+        return batch + Batch(handles=tuple(handle for _, handle in produced))
+
+    def backward(self, batch: Batch, objective: Objective) -> Metrics:
+        totals: Counter[str] = Counter()
+        with self._clock.time(self.name):
+            for sums in self.on_all("backward", batch, objective):
+                totals.update(sums)
+        return dict(totals)
+
+    def step(self, step: int) -> Metrics:
+        with self._clock.time(self.name):
+            return self.on_all("step", step)[0]
+
+    def saved(self, wait: bool) -> dict[Path, str] | None:
+        by_rank = self.on_all("saved", wait)
+        if None in by_rank:
+            return None
+        return {path: value for checksums in by_rank for path, value in checksums.items()}
+
+
+class RolloutRole(Role):
+    def generate(self, prompts: Batch, sampling: Sampling, group_size: int, seed: int) -> Batch:
+        shares = [(share, sampling, group_size, seed) for share in self._deal_groups(prompts)]
+        with self._clock.time(self.name):
+            produced = self.group.produce("generate", shares)
+        place = {row.id: index for index, row in enumerate(prompts.rows)}
+        rows = sorted((row for rows, _ in produced for row in rows), key=lambda r: place[r.group])
+        return Batch(tuple(rows), tuple(handle for _, handle in produced))
+
+    def receive_weights(self, source: TrainerRole, version: int) -> None:
+        buckets = source.on_all("begin_sync")[0]
+        self.on_all("begin_sync")
+        for index in range(buckets):
+            produced = source.group.produce("weight_bucket", [(index,)] * source.group.size)
+            served = [handle for _, handle in produced if handle.ids]
+            handles = [(served[rank % len(served)],) for rank in range(self.group.size)]
+            self.group.call("load_bucket", handles)
+        self.on_all("end_sync", version)
+
+
+class RewardRole(Role):
+    def __init__(
+        self, name: str, group: Group, clock: Clock, progress: Progress, transcripts: int
+    ) -> None:
+        super().__init__(name, group, clock)
+        self._progress, self._transcripts = progress, transcripts
+        self._unscored = 0
+
+    def score(self, batch: Batch, step: int) -> tuple[Batch, Metrics]:
+        shown = {group[0].id for group in batch.groups()[: self._transcripts]}
+        with self._clock.time(self.name):
+            parts = self.group.call("score", [(b, step, shown) for b in self._deal_groups(batch)])
+        by_id = {key: scored for part in parts for key, scored in part.items()}
+        scores = [by_id[row.id] for row in batch.rows]
+        rows = [replace(row, reward=s.reward) for row, s in zip(batch.rows, scores, strict=True)]
+        transcripts = tuple(scored.transcript for scored in scores if scored.transcript)
+        return Batch(tuple(rows), batch.handles, transcripts), self._statistics(scores, step)
+
+    def map_groups(self, batch: Batch, function: GroupFunction) -> Batch:
+        with self._clock.time(self.name):
+            parts = self.group.call("map_groups", [(b, function) for b in self._deal_groups(batch)])
+        revised = {row.id: row for rows in parts for row in rows}
+        return batch.with_rows(revised[row.id] for row in batch.rows)
+
+    def _statistics(self, scores: "list[Scored]", step: int) -> Metrics:
+        rewards = [scored.reward for scored in scores if math.isfinite(scored.reward)]
+        invalid, timeouts = len(scores) - len(rewards), sum(s.timed_out for s in scores)
+        metrics: Metrics = {"reward_invalid_count": invalid, "reward_timeout_count": timeouts}
+        if invalid:
+            self._progress.say(
+                f"warning: step {step}: {invalid} of {len(scores)} completions have no reward "
+                f"({timeouts} timed out, {invalid - timeouts} scored None or not finite), and are "
+                "left out"
+            )
+        self._unscored = 0 if rewards else self._unscored + len(scores)
+        if self._unscored >= MAX_UNSCORED:
+            raise UserError(
+                f"rl.reward: the last {self._unscored} completions all went without a finite score."
+            )
+        if rewards:
+            terms = [{f"reward/{k}_mean": v for k, v in s.terms.items()} for s in scores]
+            metrics |= merge_metrics(terms)
+            metrics |= {
+                "reward_mean": statistics.fmean(rewards),
+                "reward_std": statistics.pstdev(rewards),
+                "reward_min": min(rewards),
+                "reward_max": max(rewards),
+            }
+        return metrics

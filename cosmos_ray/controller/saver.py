@@ -1,0 +1,68 @@
+"""Checkpoints as the loop sees them: begun at a step's end, committed once every role is done."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from cosmos_ray.checkpoint.store import CheckpointStore, Manifest
+from cosmos_ray.config.sections import LoopSettings
+from cosmos_ray.controller.roles import TrainerRole
+from cosmos_ray.errors import RunError
+from cosmos_ray.progress import Progress
+
+RESCUE_TIMEOUT_S = 120.0
+
+
+class Saver:
+    def __init__(
+        self, run: Path, learners: list[TrainerRole], settings: LoopSettings, progress: Progress
+    ) -> None:
+        self.store = CheckpointStore(run)
+        self._learners, self._settings, self._progress = learners, settings, progress
+        self._pending: tuple[Path, Manifest] | None = None
+        self.store.update_pointers()  # a run may have died between a manifest and its pointer
+        latest, best = self.store.latest(), self.store.best()
+        self.last_step = latest.manifest.step if latest else 0
+        self._best_score = best.manifest.score if best else None
+
+    def is_due(self, step: int, score: float | None) -> bool:
+        every = self._settings.save_every
+        return bool(every and step % every == 0) or (
+            self._settings.keep_best and self._beats(score)
+        )
+
+    def begin(self, manifest: Manifest) -> None:
+        self.commit(wait=True)
+        self._progress.doing(f"copying the state of step {manifest.step}")
+        folder = self.store.begin(manifest.step)
+        for learner in self._learners:
+            learner.on_all("save", folder / learner.name)
+        self._pending, self.last_step = (folder, manifest), manifest.step
+        if self._beats(manifest.score):
+            self._best_score = manifest.score
+
+    def commit(self, wait: bool) -> None:
+        if self._pending is None:
+            return
+        folder, manifest = self._pending
+        self._progress.doing(f"writing {folder}")
+        checksums: dict[Path, str] = {}
+        for learner in self._learners:
+            if (written := learner.saved(wait)) is None:
+                return
+            checksums |= written
+        self._pending = None
+        self.store.commit(folder, manifest, checksums)
+        self.store.prune(self._settings.keep_model_last, self._settings.keep_best)
+        self._progress.say(f"saved {folder}")
+
+    def rescue(self) -> None:
+        """The run has failed; keep the save under way if its trainers can still finish it."""
+        deadline = time.monotonic() + RESCUE_TIMEOUT_S
+        with contextlib.suppress(RunError, OSError):
+            while self._pending and time.monotonic() < deadline:
+                self.commit(wait=False)
+                time.sleep(0.1)
+
+    def _beats(self, score: float | None) -> bool:
+        return score is not None and (self._best_score is None or score > self._best_score)

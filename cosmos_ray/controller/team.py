@@ -1,0 +1,116 @@
+"""All the roles of a run: what they reserve, starting them side by side, and weight publishing."""
+
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+from cosmos_ray.cluster.group import GroupFactory
+from cosmos_ray.cluster.layout import Demand, Layout, lay_out
+from cosmos_ray.config.sections import Device, Recipe
+from cosmos_ray.controller.roles import Clock, RewardRole, Role, RolloutRole, TrainerRole
+from cosmos_ray.data.stream import Stream
+from cosmos_ray.progress import Progress
+from cosmos_ray.protocols.batch import Batch
+from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
+
+R = TypeVar("R", bound=Role)
+
+
+def layout_of(specs: Mapping[str, RoleSpec], device: Device) -> Layout:
+    demands = []
+    for name, spec in specs.items():
+        workers = spec.settings.workers
+        if workers is None and isinstance(spec, RolloutSpec):
+            workers = specs[spec.source].settings.workers
+        on_gpu = device == "cuda" and not isinstance(spec, RewardSpec)
+        demands.append(Demand(name, workers or 1, spec.settings.cpus, on_gpu))
+    return lay_out(demands)
+
+
+class Team:
+    """Inside `with`, the `Roles` that an algorithm is given."""
+
+    def __init__(
+        self, specs: Mapping[str, RoleSpec], recipe: Recipe, stream: Stream, progress: Progress
+    ) -> None:
+        self.clock = Clock()
+        self._specs, self._recipe, self._stream, self._progress = specs, recipe, stream, progress
+        self._roles: dict[str, Role] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for role in self._roles.values():
+            role.group.close()
+
+    def start(self, new_group: GroupFactory, device: Device) -> None:
+        self._progress.doing("starting the actors")
+        arguments = {name: self._add(name, new_group, device) for name in self._specs}
+        started = {name: self._roles[name].group.start(*args) for name, args in arguments.items()}
+        for trainer in self._all(TrainerRole):
+            self._progress.doing(
+                f"loading the {trainer.name}" + " and compiling" * (device != "cpu")
+            )
+            started.pop(trainer.name)()
+            trainer.on_all("load", trainer.on_all("host_rendezvous")[0])
+        for name, wait in started.items():
+            self._progress.doing(f"starting the {name} workers")
+            wait()
+
+    def trainer(self, name: str = "trainer") -> TrainerRole:
+        return self._named(name, TrainerRole)
+
+    def rollout(self, name: str = "rollout") -> RolloutRole:
+        return self._named(name, RolloutRole)
+
+    def reward(self, name: str = "reward") -> RewardRole:
+        return self._named(name, RewardRole)
+
+    def spare_rows(self, count: int, seed: int) -> Batch:
+        return self._stream.spare(count, seed)
+
+    def learners(self) -> list[TrainerRole]:
+        """The roles with state to save. Frozen ones are rebuilt from their starting weights."""
+        return [
+            self.trainer(name)
+            for name, spec in self._specs.items()
+            if isinstance(spec, TrainerSpec) and spec.optimizer
+        ]
+
+    def rest_engines(self) -> None:
+        """Hand the shared cards to the trainers."""
+        with self.clock.time("engine_sleep"):
+            for rollout in self._all(RolloutRole):
+                rollout.on_all("sleep")
+
+    def publish(self, version: int) -> None:
+        """Wake the engines with the current weights."""
+        for name, spec in self._specs.items():
+            if isinstance(spec, RolloutSpec):
+                with self.clock.time("weight_sync"):
+                    self.rollout(name).receive_weights(self.trainer(spec.source), version)
+
+    def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
+        """Create a role's group, and return what its workers are built from."""
+        spec, recipe = self._specs[name], self._recipe
+        if isinstance(spec, TrainerSpec):
+            group = new_group(name, "cosmos_ray.workers.trainer:TrainerWorker")
+            self._roles[name] = TrainerRole(name, group, self.clock)
+            return spec, device, recipe.rl.max_steps
+        if isinstance(spec, RolloutSpec):
+            group = new_group(name, "cosmos_ray.workers.rollout:RolloutWorker")
+            self._roles[name] = RolloutRole(name, group, self.clock)
+            return spec, self._specs[spec.source], recipe.data, device
+        group = new_group(name, "cosmos_ray.workers.reward:RewardWorker")
+        self._roles[name] = RewardRole(
+            name, group, self.clock, self._progress, recipe.rl.log_samples
+        )
+        return (spec,)
+
+    def _all(self, kind: type[R]) -> list[R]:
+        return [role for role in self._roles.values() if isinstance(role, kind)]
+
+    def _named(self, name: str, kind: type[R]) -> R:
+        role = self._roles[name]
+        assert isinstance(role, kind), f"{name} is a {type(role).__name__}"
+        return role

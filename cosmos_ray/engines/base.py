@@ -1,0 +1,47 @@
+"""What a sampling engine does."""
+
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from cosmos_ray.config.sections import Sampling
+from cosmos_ray.errors import RunError
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: list[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]  # with the stop token, if it came
+    logprobs: list[float]  # under the distribution that was really sampled
+
+
+class Engine(Protocol):
+    """Starts without weights. Each sync is `begin_sync`, `load` for each bucket, `end_sync`."""
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
+    ) -> list[Completion]: ...
+
+    def sleep(self) -> None:
+        """Free the card for the trainer, until the next sync."""
+
+    def begin_sync(self) -> None: ...
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...
+
+    def end_sync(self) -> None: ...
+
+
+def require_complete(missing: Set[str]) -> None:
+    if missing:
+        raise RunError(
+            f"The weight sync left {len(missing)} of the engine's tensors unset, "
+            f"such as {min(missing)}."
+        )

@@ -1,0 +1,113 @@
+"""Sampling on a CPU, with a Transformers model and its KV cache."""
+
+from collections.abc import Iterable, Sequence, Set
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+
+from cosmos_ray.config.sections import Sampling
+from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.models.language.model import empty_model
+from cosmos_ray.parallel.sharding import allocate, weights_of
+
+# Sequences times their greatest length: bounds the KV cache.
+MAX_CACHED_TOKENS = 2**16
+
+
+class TransformersEngine:
+    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
+        self._model = empty_model(folder).requires_grad_(False)
+        for parameter in self._model.parameters():
+            parameter.data = parameter.data.to(dtype)
+        allocate(self._model, torch.device("cpu"))
+        self._weights = weights_of(self._model)
+        self._missing = set(self._weights)
+
+    def sleep(self) -> None:
+        """Main memory has room for both engine and trainer."""
+
+    def begin_sync(self) -> None:
+        self._missing = set(self._weights)
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            self._weights[name].copy_(tensor)
+            self._missing.discard(name)
+
+    def end_sync(self) -> None:
+        require_complete(self._missing)
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
+    ) -> list[Completion]:
+        longest = max(len(request.prompt_ids) for request in requests) + sampling.max_tokens
+        size = max(MAX_CACHED_TOKENS // longest, 1)
+        batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+        return [done for batch in batches for done in self._decode(batch, sampling, stop_ids)]
+
+    @torch.inference_mode()
+    def _decode(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
+    ) -> list[Completion]:
+        """Requests that have written the same text so far share one row of the model's batch."""
+        prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
+        row_of = {index: prompts.index(tuple(r.prompt_ids)) for index, r in enumerate(requests)}
+        width = max(map(len, prompts))
+        tokens = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts])
+        visible = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts])
+        draws = np.stack(
+            [np.random.default_rng(r.seed).random(sampling.max_tokens) for r in requests]
+        )
+        cache = DynamicCache(config=self._model.config)
+        completions = [Completion([], []) for _ in requests]
+
+        for position in range(sampling.max_tokens):
+            logits = self._model(
+                tokens,
+                attention_mask=visible,
+                position_ids=(visible.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            ).logits[list(row_of.values()), -1]
+            chosen, logprobs = _draw(logits, draws[list(row_of), position], sampling)
+            branches: dict[tuple[int, int], int] = {}
+            for (index, row), token, logprob in zip(
+                list(row_of.items()), chosen, logprobs, strict=True
+            ):
+                completions[index].token_ids.append(token)
+                completions[index].logprobs.append(logprob)
+                if token in stop_ids:
+                    del row_of[index]
+                else:
+                    row_of[index] = branches.setdefault((row, token), len(branches))
+            if not branches:
+                break
+            parents, last = torch.tensor(list(branches)).T
+            if not torch.equal(parents, torch.arange(len(visible))):
+                cache.reorder_cache(parents)
+            tokens = last[:, None]
+            visible = torch.cat([visible[parents], torch.ones_like(tokens)], dim=1)
+        return completions
+
+
+def _draw(logits: Tensor, uniform: np.ndarray, sampling: Sampling) -> tuple[list[int], list[float]]:
+    logits = logits.float()
+    for token, bias in sampling.logit_bias.items():
+        logits[:, token] += bias
+    logits /= sampling.temperature or 1.0
+    if sampling.top_k:
+        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature == 0:
+        chosen = logprobs.argmax(-1, keepdim=True)
+    else:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        thresholds = torch.from_numpy(uniform)[:, None] * cumulative[:, -1:]
+        chosen = torch.searchsorted(cumulative, thresholds, right=True)
+    return chosen[:, 0].tolist(), logprobs.gather(-1, chosen)[:, 0].tolist()

@@ -1,0 +1,126 @@
+"""Sampling on a GPU, with vLLM inside the actor's own process."""
+
+import gc
+import os
+from collections.abc import Iterable, Sequence, Set
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosmos_ray.config.sections import RolloutSettings, Sampling
+from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.errors import UserError
+from cosmos_ray.models.language.model import empty_model
+from cosmos_ray.parallel.world import Rendezvous, World
+
+MAX_SEQUENCES = 1024
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 768, 1024)
+_WORKSPACE_BYTES = 3 * 2**30  # activations, logits and CUDA graphs
+
+
+class VllmEngine:
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, settings: RolloutSettings, sequences: int
+    ) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        # Seeded requests never use this sampler, and it would be compiled by nvcc at the start.
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        try:
+            from vllm import LLM
+        except ModuleNotFoundError as error:
+            raise UserError(
+                f"Sampling on a GPU needs vLLM ({error}). Run `pip install '.[vllm]'` in the "
+                "checkout, or set cluster.device=cpu."
+            ) from None
+        # Left to itself, vLLM would open a rendezvous port on every interface.
+        World(0, 1, torch.device("cuda", 0)).join(Rendezvous())
+        sizes = [size for size in _GRAPH_SIZES if size < min(sequences, MAX_SEQUENCES)]
+        sizes = list(_GRAPH_SIZES[: len(sizes) + 1])
+        arguments: dict[str, Any] = {
+            "dtype": dtype,
+            "load_format": "dummy",  # the first sync brings the weights
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",  # not the checkpoint's sampling defaults
+            "logprobs_mode": "processed_logprobs",
+            "enable_sleep_mode": True,
+            "distributed_executor_backend": "uni",
+            "max_model_len": settings.max_model_len,
+            "max_num_seqs": sizes[-1],
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
+            "kv_cache_memory_bytes": _cache_bytes(folder, dtype, settings.gpu_memory_utilization),
+            # Decoding replays whole-model CUDA graphs, which need no minute of compilation.
+            "compilation_config": {
+                "mode": 0,
+                "cudagraph_mode": "FULL_DECODE_ONLY",
+                "cudagraph_capture_sizes": sizes,
+            },
+            "use_tqdm_on_load": False,
+        }
+        try:
+            self._llm = LLM(str(folder), **arguments | settings.engine_args)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"vLLM refused the rollout.* settings: {error}") from error
+        self._asleep = False
+        self._missing: set[str] = set()
+        gc.freeze()  # a collection would walk vLLM's millions of objects in mid-generation
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            self._llm.sleep(level=2)  # drops the weights, and the prefix cache with them
+            self._asleep = True
+
+    def begin_sync(self) -> None:
+        self.sleep()
+        self._llm.wake_up(["weights"])
+        (self._missing,) = self._llm.apply_model(lambda model: set(dict(model.named_parameters())))
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        (loaded,) = self._llm.apply_model(lambda model: model.load_weights(weights))
+        self._missing -= loaded
+        torch.cuda.synchronize()  # the trainer reuses the bucket as soon as this returns
+
+    def end_sync(self) -> None:
+        require_complete(self._missing)
+        self._llm.wake_up(["kv_cache"])
+        self._asleep = False
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
+    ) -> list[Completion]:
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
+        parameters = [
+            SamplingParams(
+                seed=request.seed,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                logit_bias=dict(sampling.logit_bias) or None,
+                stop_token_ids=sorted(stop_ids),
+                logprobs=0,
+                flat_logprobs=True,
+                detokenize=False,
+                skip_clone=True,
+            )
+            for request in requests
+        ]
+        results = self._llm.generate(prompts, parameters, use_tqdm=False)
+        outputs = [result.outputs[0] for result in results]
+        return [Completion(list(output.token_ids), output.logprobs.logprobs) for output in outputs]
+
+
+def _cache_bytes(folder: Path, dtype: torch.dtype, utilization: float) -> int:
+    """Worked out, not profiled: the trainer is filling the same card while vLLM starts."""
+    weights = sum(p.numel() for p in empty_model(folder).parameters()) * dtype.itemsize
+    share = int(torch.cuda.get_device_properties(0).total_memory * utilization)
+    if share <= weights + _WORKSPACE_BYTES:
+        raise UserError(
+            f"rollout.gpu_memory_utilization={utilization} gives vLLM {share / 2**30:.1f} GiB, but "
+            f"its weights and workspace take {(weights + _WORKSPACE_BYTES) / 2**30:.1f}. Raise it."
+        )
+    return share - weights - _WORKSPACE_BYTES

@@ -1,0 +1,21 @@
+"""Compile a function once for packs of every length."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Varying = Callable[..., Iterable[tuple[Tensor, int]]]
+
+
+def compile_for_any_length(function: Callable[..., Any], varying: Varying) -> Callable[..., Any]:
+    """`varying` takes the function's arguments, and names the dimensions that change."""
+    compiled = torch.compile(function)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for tensor, dim in varying(*args, **kwargs):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(*args, **kwargs)
+
+    return run

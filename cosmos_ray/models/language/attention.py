@@ -1,0 +1,103 @@
+"""The one attention function of packed rows, registered with Transformers."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from cosmos_ray.models.language.packing import Pack
+from cosmos_ray.protocols.model import MicroBatch
+
+PACKED_ATTENTION = "cosmos_ray_packed"
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+class Segments(NamedTuple):
+    key_index: Tensor
+    query_bounds: Tensor
+    key_bounds: Tensor
+    # Empty, and as long as the longest segment: a new size recompiles nothing, a new int would.
+    longest_query: Tensor
+    longest_key: Tensor
+
+    @classmethod
+    def of(cls, pack: Pack, micro: MicroBatch) -> "Segments":
+        return cls(
+            micro.tensor(pack.key_index, torch.int64),
+            micro.tensor(np.cumsum([0, *pack.query_lengths]), torch.int32),
+            micro.tensor(np.cumsum([0, *pack.key_lengths]), torch.int32),
+            torch.empty(max(2, *pack.query_lengths), 0, device=micro.device),
+            torch.empty(max(2, *pack.key_lengths), 0, device=micro.device),
+        )
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    segments: Segments,
+    scaling: float,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From [1, heads, tokens, width] to [1, tokens, heads, width], as Transformers expects."""
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    # Through fp32, so that the gradients of a shared token add up in fp32.
+    key, value = (
+        states.float().index_select(0, segments.key_index).to(query.dtype)
+        for states in (key, value)
+    )
+    attend = flash_attention if query.is_cuda and query.dtype != torch.float32 else plain_attention
+    return attend(query, key, value, segments, scaling)[None], None
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+) -> Tensor:
+    # With fewer queries than keys, the kernel aligns the causal mask to a segment's last key.
+    return varlen_attn(  # type: ignore[return-value]
+        query.contiguous(),
+        key,
+        value,
+        segments.query_bounds,
+        segments.key_bounds,
+        segments.longest_query.shape[0],
+        segments.longest_key.shape[0],
+        scale=scale,
+        window_size=(-1, 0),
+        **_GROUPED,  # type: ignore[arg-type]
+    )
+
+
+@torch.compiler.disable
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+) -> Tensor:
+    def split(states: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
+        return states.transpose(0, 1)[None].split(bounds.diff().tolist(), dim=2)
+
+    outputs = []
+    for queries, keys, values in zip(
+        split(query, segments.query_bounds),
+        split(key, segments.key_bounds),
+        split(value, segments.key_bounds),
+        strict=True,
+    ):
+        new, seen = queries.shape[2], keys.shape[2]
+        visible = torch.ones(new, seen, dtype=torch.bool, device=query.device).tril(seen - new)
+        outputs.append(
+            F.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=scale, enable_gqa=True
+            )
+        )
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+
+
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,0 +1,87 @@
+"""Where a model's files are: a folder, another run, or the Hub."""
+
+import json
+import re
+from pathlib import Path
+
+import xxhash
+
+from cosmos_ray.config.sections import ModelSettings
+from cosmos_ray.errors import UserError
+from cosmos_ray.storage import local_path
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
+
+
+def model_folder(model: ModelSettings, weights: bool = True) -> Path:
+    """The local folder with the model's files, downloaded first if it is a Hub name."""
+    folder = local_path(model.path, "model.path")
+    if (folder / "config_resolved.yaml").is_file():
+        folder /= "export"
+        if not folder.is_dir():
+            raise UserError(
+                f"model.path: the run {model.path} has no export. Finish it, or run "
+                f"`cosmos-ray export {model.path} -o DIR` and name DIR."
+            )
+    elif not folder.exists():
+        folder = _download(model, weights)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model.path: {folder} is not a model's folder: it has no config.json.")
+    return folder
+
+
+def pin(model: ModelSettings, folder: Path) -> ModelSettings:
+    """Settings that give every node the very files that this one found in `folder`."""
+    if local_path(model.path, "model.path").exists():
+        return ModelSettings(path=str(folder))
+    return ModelSettings(path=model.path, revision=folder.name)
+
+
+def _download(model: ModelSettings, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not HUB_NAME.fullmatch(model.path):
+        raise UserError(f"model.path: there is no folder {model.path}.")
+    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+    try:
+        with disable_progress_bars():
+            folder = snapshot_download(
+                model.path,
+                revision=model.revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+            )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model.path: {model.path} is not a folder here, and the Hub did not provide it "
+            f"({str(error).strip().splitlines()[0]}). Check the name, the network and HF_TOKEN."
+        ) from error
+    return Path(folder)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = ["model.safetensors"]
+    if index.is_file():
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    for name in names:
+        if not (folder / name).is_file():
+            raise UserError(
+                f"model.path: {folder} has no {name}. Weights are read from safetensors only."
+            )
+    return [folder / name for name in names]
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart wherever they lie, from evenly spaced samples of their weights."""
+    digest = xxhash.xxh3_128()
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_FINGERPRINT_BYTES))
+    return digest.hexdigest()

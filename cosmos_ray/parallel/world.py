@@ -1,0 +1,81 @@
+"""The process group of one role's ranks: NCCL on GPUs, gloo on CPUs."""
+
+import os
+import tempfile
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from cosmos_ray.config.sections import Device
+from cosmos_ray.errors import UserError
+
+# The controller's deadline comes first, and names the rank.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    file: str | None = None
+    host: str | None = None
+    port: int | None = None
+
+
+def claim_device(device: Device, threads: int | None, sharing: int) -> torch.device:
+    """Set this process up to compute. Roles take turns, so only `sharing` ranks split the cores."""
+    if device == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2**16
+        cores = min(cores, psutil.cpu_count(logical=False) or cores)
+        torch.set_num_threads(threads or max(cores // sharing, 1))
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            "The cluster has a GPU, but torch cannot use it. Run `cosmos-ray doctor`, or set "
+            "cluster.device=cpu."
+        )
+    torch.set_num_threads(threads or 4)
+    return torch.device("cuda", 0)  # Ray shows each actor only its own card
+
+
+class World:
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self.storage_group: dist.ProcessGroup | None = None
+        self._store: dist.Store | None = None
+
+    def host(self, address: str | None) -> Rendezvous:
+        """On rank 0: open the meeting point, by file on one node and at `address` otherwise."""
+        if address is None:
+            return Rendezvous(file=os.path.join(tempfile.gettempdir(), f"ranks-{uuid.uuid4().hex}"))
+        # Port 0 binds and chooses in one act, so no other group can take the port in between.
+        store = self._store = dist.TCPStore(address, 0, self.size, True, wait_for_workers=False)
+        return Rendezvous(host=address, port=store.port)
+
+    def join(self, rendezvous: Rendezvous) -> None:
+        if self.size == 1:
+            self._store = dist.HashStore()
+        elif rendezvous.file is not None:
+            self._store = dist.FileStore(rendezvous.file, self.size)
+        elif self._store is None:
+            assert rendezvous.host is not None and rendezvous.port is not None
+            self._store = dist.TCPStore(rendezvous.host, rendezvous.port, self.size)
+        if self.size == 1 or rendezvous.file is not None:
+            for library in ("GLOO", "NCCL"):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _loopback_interface())
+        if not dist.is_initialized():  # in-process roles of one rank share a group
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
+                store=self._store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=_COLLECTIVE_TIMEOUT,
+            )
+        # Saving runs beside training, so its collectives need a group of their own.
+        self.storage_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+
+
+def _loopback_interface() -> str:
+    return "lo0" if "lo0" in psutil.net_if_addrs() else "lo"

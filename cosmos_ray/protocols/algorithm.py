@@ -1,0 +1,36 @@
+"""The seam between the one loop and each algorithm."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from cosmos_ray.config.sections import Recipe
+from cosmos_ray.protocols.batch import Batch, Metrics
+from cosmos_ray.protocols.roles import Roles, RoleSpec
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The validation metric that picks the best checkpoint."""
+
+    metric: str
+    higher_is_better: bool
+
+
+class Algorithm(Protocol):
+    recipe_type: ClassVar[type[Recipe]]
+    goal: ClassVar[Goal]
+
+    def __init__(self, recipe: Any) -> None: ...
+
+    @property
+    def rows_per_step(self) -> int: ...
+
+    def roles(self) -> dict[str, RoleSpec]: ...
+
+    def collect(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
+        """Sample and score. It changes no weights, so it can be redone."""
+
+    def update(self, roles: Roles, batch: Batch, step: int) -> Metrics: ...
+
+    def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
+        """Judge some held-out rows. Metrics are means over them, or else end in `_count`."""

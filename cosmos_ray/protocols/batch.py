@@ -1,0 +1,132 @@
+"""A batch is a small index that the controller reads, and handles to data that only workers do."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+Metrics = dict[str, float]
+Fields = dict[str, Any]
+Payload = dict[int, Fields]  # by row id
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One checked row of a data file."""
+
+    prompt: str | Messages
+    columns: dict[str, Any]  # the row as the file has it
+    reference: Any  # the expected answer, where the file has one
+    origin: str  # its file and line, for messages
+
+
+@dataclass(frozen=True)
+class Row:
+    """The index entry of a prompt or a completion."""
+
+    id: int
+    group: int
+    shared: int = 0  # leading tokens that all rows of the group have in common
+    cost: int = 0  # its own tokens
+    ignored: int = 0  # how many of its own tokens, from the first, take no loss
+    version: int = 0  # the step of the weights that wrote it
+    truncated: bool = False
+    reward: float = 0.0  # NaN when it could not be scored
+    advantage: float = 0.0
+
+    @property
+    def trained(self) -> int:
+        return self.cost - self.ignored
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A scored completion, for people to read."""
+
+    prompt: str
+    completion: str
+    reference: Any
+    reward: float
+
+
+class Handle(Protocol):
+    """Some fields of some rows, wherever they are kept."""
+
+    @property
+    def ids(self) -> frozenset[int]: ...
+
+    def get(self) -> Payload: ...
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A handle that carries its payload."""
+
+    payload: Payload
+
+    @property
+    def ids(self) -> frozenset[int]:
+        return frozenset(self.payload)
+
+    def get(self) -> Payload:
+        return self.payload
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: tuple[Row, ...] = ()
+    handles: tuple[Handle, ...] = ()
+    transcripts: tuple[Transcript, ...] = ()
+
+    @classmethod
+    def of_examples(cls, examples: dict[int, Example]) -> Batch:
+        rows = tuple(Row(id=key, group=key) for key in examples)
+        return cls(rows, (Inline({key: {"example": value} for key, value in examples.items()}),))
+
+    def __add__(self, other: Batch) -> Batch:
+        return Batch(
+            self.rows + other.rows,
+            self.handles + other.handles,
+            self.transcripts + other.transcripts,
+        )
+
+    def with_rows(self, rows: Iterable[Row]) -> Batch:
+        """The same data under a changed or smaller index."""
+        return replace(self, rows=tuple(rows))
+
+    def groups(self) -> list[list[Row]]:
+        return group_rows(self.rows)
+
+    def fetch(self, rows: Sequence[Row]) -> Payload:
+        """Gather the fields of `rows`, reading only the handles that hold some of them."""
+        fields: Payload = {row.id: {} for row in rows}
+        for handle in self.handles:
+            if wanted := handle.ids & fields.keys():
+                payload = handle.get()
+                for key in wanted:
+                    fields[key].update(payload[key])
+        return fields
+
+
+def group_rows(rows: Iterable[Row]) -> list[list[Row]]:
+    groups: dict[int, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.group, []).append(row)
+    return list(groups.values())
+
+
+def prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def merge_metrics(parts: Sequence[Metrics], weights: Sequence[float] | None = None) -> Metrics:
+    """Names that end in `_count` add up; the others average over the parts that have them."""
+    weighted = list(zip(parts, weights or [1.0] * len(parts), strict=True))
+    merged = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        values, shares = zip(*((p[name], w) for p, w in weighted if name in p), strict=True)
+        merged[name] = sum(values) if name.endswith("_count") else statistics.fmean(values, shares)
+    return merged

@@ -1,0 +1,95 @@
+"""The rewards that a recipe can name. Each scores one completion, as a user's own may."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+# A minus after a digit or bracket subtracts; commas must separate thousands.
+_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_MARKED = re.compile(rf"####[\s$*]*({_NUMBER})")
+_THINK_THEN_ANSWER = r"\A\s*<think>.*?</think>\s*<answer>.*?</answer>\s*\Z"
+
+
+def gsm8k(completion: str, reference: Any) -> float:
+    """The number after the first `####` is the answer."""
+    expected, marked = _expected_number(reference), _MARKED.search(completion)
+    return float(marked is not None and _value(marked[1]) == expected)
+
+
+def last_number(completion: str, reference: Any) -> float:
+    """The last number in the completion is the answer."""
+    expected, numbers = _expected_number(reference), re.findall(_NUMBER, completion)
+    return float(bool(numbers) and _value(numbers[-1]) == expected)
+
+
+def math(completion: str, reference: Any) -> float:
+    """The last `\\boxed{}`, or else the last number, equals the answer as mathematics."""
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    def parsed(latex: str) -> Any:
+        # Only the LaTeX grammar: the library's other parser evaluates its input as Python.
+        return parse(f"$\\boxed{{{latex}}}$", [LatexExtractionConfig()], parsing_timeout=5)
+
+    text = str(reference)
+    expected = _last_boxed(text) or text.rpartition("####")[2].strip().strip("$")
+    numbers = re.findall(rf"{_NUMBER}(?:/\d+)?", completion)
+    answer = _last_boxed(completion) or (numbers[-1] if numbers else None)
+    return float(answer is not None and verify(parsed(expected), parsed(answer)))
+
+
+def exact_match(completion: str, reference: Any, ignore_case: bool = False) -> float:
+    """The completion is the answer, or one of a list of them, apart from white space."""
+
+    def plain(text: Any) -> str:
+        words = " ".join(str(text).split())
+        return words.casefold() if ignore_case else words
+
+    accepted = reference if isinstance(reference, list) else [reference]
+    return float(plain(completion) in map(plain, accepted))
+
+
+def matches_format(completion: str, pattern: str = _THINK_THEN_ANSWER) -> float:
+    """The regular expression is found in the completion; `.` also matches a line break."""
+    return float(re.search(pattern, completion, re.DOTALL) is not None)
+
+
+def overlong(completion: str, completion_ids: list[int], max_tokens: int, buffer: int) -> float:
+    """DAPO's length penalty: from 0 to -1 over the last `buffer` of `max_tokens`."""
+    return -min(max(len(completion_ids) - (max_tokens - buffer), 0) / buffer, 1.0)
+
+
+BUILTIN: dict[str, Callable[..., float]] = {
+    "gsm8k": gsm8k,
+    "last_number": last_number,
+    "math": math,
+    "exact_match": exact_match,
+    "format": matches_format,
+    "overlong": overlong,
+}
+
+
+def _expected_number(reference: Any) -> Decimal:
+    if isinstance(reference, int | float):
+        return Decimal(str(reference))
+    numbers = re.findall(_NUMBER, str(reference).rpartition("####")[2].replace("\u2212", "-"))
+    if len(numbers) != 1:
+        raise ValueError(
+            f"the answer {str(reference)[-60:]!r} must be one number (such as 1,234.5), or end "
+            "in `#### NUMBER`"
+        )
+    return _value(numbers[0])
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))
+
+
+def _last_boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for end, character in enumerate(rest if found else ""):
+        depth += {"{": 1, "}": -1}.get(character, 0)
+        if depth == 0:
+            return rest[:end]
+    return None

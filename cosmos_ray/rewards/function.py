@@ -1,0 +1,120 @@
+"""Call a reward function with the arguments that its signature asks for."""
+
+import asyncio
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from cosmos_ray.config.sections import RewardTerm
+from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.plugins import describe_failure, load_object
+from cosmos_ray.protocols.batch import Example
+from cosmos_ray.rewards.builtin import BUILTIN
+
+_SLOW_BUILTIN = "math"
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Completions of one prompt."""
+
+    example: Example
+    texts: Sequence[str]
+    token_ids: Sequence[list[int]]
+    step: int = 0
+
+
+class RewardFunction:
+    """With a `completion` parameter it is called for each one; otherwise with lists, as in TRL."""
+
+    def __init__(self, term: RewardTerm) -> None:
+        self._term = term
+        name = term.function
+        if name not in BUILTIN and not {":", "."} & set(name):
+            raise UserError(
+                f"rl.reward: {name} is not built in.{did_you_mean(name, BUILTIN)} Choose from "
+                f"{', '.join(BUILTIN)}, or write FILE.py:NAME or MODULE:NAME."
+            )
+        self._function = BUILTIN.get(name) or load_object(name, "rl.reward")
+        if not callable(self._function) or inspect.isclass(self._function):
+            raise UserError(f"rl.reward: {name} is not a function.")
+        parameters = inspect.signature(self._function).parameters.values()
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self._names = [p.name for p in named]
+        self._required = [p.name for p in named if p.default is p.empty]
+        self._one_by_one = "completion" in self._names and "completions" not in self._names
+        if not (self._one_by_one or self._takes_any or "completions" in self._names):
+            raise UserError(f"rl.reward: {name} needs a parameter `completion` or `completions`.")
+        if not self._takes_any and (unknown := term.args.keys() - set(self._names)):
+            raise UserError(f"rl.reward: {name} has no parameter {min(unknown)}.")
+
+    def check(self, example: Example) -> None:
+        """Fail now for a row that could never be scored. A user's function is not run."""
+        blank = Candidates(example, [""], [[0]])
+        self._calls(blank)
+        if self._term.function in BUILTIN.keys() - {_SLOW_BUILTIN}:
+            self(blank)
+
+    def __call__(self, candidates: Candidates) -> list[float | None]:
+        """None means, as in TRL, that the function does not apply to that completion."""
+        calls, scores = self._calls(candidates), []
+        try:
+            for arguments in calls:
+                result = self._function(**arguments)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run(result)
+                if not self._one_by_one and not hasattr(result, "__iter__"):
+                    raise TypeError(f"it returned {result!r}, not a list of scores")
+                scores += [result] if self._one_by_one else list(result)
+            if len(scores) != len(candidates.texts):
+                raise ValueError(f"{len(scores)} scores for {len(candidates.texts)} completions")
+            return [None if score is None else float(score) for score in scores]
+        except (Exception, SystemExit) as error:
+            raise UserError(
+                f"rl.reward: {self._term.label} failed on {candidates.example.origin}: "
+                f"{describe_failure(error)}"
+            ) from error
+
+    def _calls(self, candidates: Candidates) -> list[dict[str, Any]]:
+        example, count = candidates.example, len(candidates.texts)
+        of_row = dict(example.columns)
+        if example.reference is not None:
+            of_row["reference"] = example.reference
+        shared = {"trainer_state": SimpleNamespace(global_step=candidates.step)} | self._term.args
+        if self._one_by_one:
+            offers = [
+                of_row | {"prompt": example.prompt, "completion": text, "completion_ids": ids}
+                for text, ids in zip(candidates.texts, candidates.token_ids, strict=True)
+            ]
+        else:
+            chat = not isinstance(example.prompt, str)
+            replies = [
+                [{"role": "assistant", "content": t}] if chat else t for t in candidates.texts
+            ]
+            offers = [
+                {name: [value] * count for name, value in of_row.items() if name != "prompt"}
+                | {
+                    "prompts": [example.prompt] * count,
+                    "completions": replies,
+                    "completion_ids": list(candidates.token_ids),
+                }
+            ]
+        return [self._bind(offer | shared, example) for offer in offers]
+
+    def _bind(self, offer: dict[str, Any], example: Example) -> dict[str, Any]:
+        loosely = {"_".join(name.lower().split()): value for name, value in offer.items()} | offer
+        if missing := [name for name in self._required if name not in loosely]:
+            remedy = (
+                "Fill in the answer, or set data.response_column."
+                if missing[0] == "reference"
+                else "Add that column, or set it in the term's args."
+            )
+            raise UserError(
+                f"{example.origin}: the reward {self._term.label} needs `{missing[0]}`, and the "
+                f"row has {', '.join(example.columns)}. {remedy}"
+            )
+        asked = {name: loosely[name] for name in self._names if name in loosely}
+        return offer | asked if self._takes_any else asked

@@ -1,0 +1,71 @@
+"""AdamW on fp32 master weights, with clipping and a learning rate that follows from the step."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from cosmos_ray.config.sections import OptimizerSettings
+from cosmos_ray.parallel.sharding import whole
+from cosmos_ray.protocols.batch import Metrics
+
+
+def learning_rate(settings: OptimizerSettings, step: int, max_steps: int) -> float:
+    """Steps count from 1. Decay reaches its floor just after the last, so none is wasted."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - settings.warmup_steps - 1) / (max_steps - settings.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    floor = settings.min_lr_ratio
+    return settings.lr * (floor + (1 - floor) * left[settings.schedule])
+
+
+class Optimizer:
+    def __init__(self, library: nn.Module, settings: OptimizerSettings, max_steps: int) -> None:
+        self._settings, self._max_steps = settings, max_steps
+        self._parameters = {n: p for n, p in library.named_parameters() if p.requires_grad}
+        self._adam = torch.optim.AdamW(
+            self._parameters.values(),
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def step(self, step: int) -> Metrics:
+        parameters = list(self._parameters.values())
+        for parameter in parameters:
+            if parameter.grad is None:  # every row was skipped: the same update as for zeros
+                parameter.grad = torch.zeros_like(parameter)
+        norm = whole(torch.nn.utils.get_total_norm([p.grad for p in parameters]))  # type: ignore[misc]
+        rate = learning_rate(self._settings, step, self._max_steps)
+        finite = math.isfinite(norm.item())
+        if finite:
+            if 0 < (limit := self._settings.grad_clip_norm) < norm.item():
+                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+            self._adam.param_groups[0]["lr"] = rate
+            self._adam.step()
+        self.clear_gradients()
+        return {
+            "train/grad_norm": norm.item(),
+            "train/learning_rate": rate,
+            "train/skipped_update_count": float(not finite),
+        }
+
+    def clear_gradients(self) -> None:
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """The live state tensors by name, created if no step has run yet."""
+        for parameter in self._parameters.values():
+            if not self._adam.state[parameter]:
+                self._adam.state[parameter] = {
+                    "step": torch.zeros((), device=parameter.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+        return {
+            f"{name}.{key}": tensor
+            for name, parameter in self._parameters.items()
+            for key, tensor in self._adam.state[parameter].items()
+        }

@@ -1,0 +1,97 @@
+"""One sampling engine: prompts in, groups of completions out."""
+
+import numpy as np
+import torch
+
+from cosmos_ray.cluster.group import Member
+from cosmos_ray.config.sections import DataSettings, Device, Sampling
+from cosmos_ray.engines.base import Engine, Request
+from cosmos_ray.engines.transformers import TransformersEngine
+from cosmos_ray.engines.vllm import VllmEngine
+from cosmos_ray.errors import RunError
+from cosmos_ray.models.language.tokenizer import Tokenizer
+from cosmos_ray.models.source import model_folder
+from cosmos_ray.parallel.world import claim_device
+from cosmos_ray.protocols.batch import Batch, Handle, Payload, Row
+from cosmos_ray.protocols.roles import RolloutSpec, TrainerSpec
+from cosmos_ray.protocols.seeds import seed_for
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        member: Member,
+        spec: RolloutSpec,
+        source: TrainerSpec,
+        data: DataSettings,
+        device: Device,
+    ) -> None:
+        claim_device(device, spec.settings.threads, member.on_node)
+        folder = model_folder(source.model, weights=False)
+        dtype = getattr(torch, source.settings.precision(device))
+        self._tokenizer = Tokenizer(folder, data.chat_template, data.system_prompt)
+        self._stop_ids = self._tokenizer.stop_ids() | set(spec.settings.stop_token_ids)
+        self._version: int | None = None
+        self.engine: Engine
+        if device == "cuda":
+            sequences = -(-spec.completions_per_step // member.size)
+            self.engine = VllmEngine(folder, dtype, spec.settings, sequences)
+        else:
+            self.engine = TransformersEngine(folder, dtype)
+
+    def generate(
+        self, prompts: Batch, sampling: Sampling, group_size: int, seed: int
+    ) -> tuple[list[Row], Payload]:
+        if self._version is None:
+            raise RunError("An engine was asked to sample before it had received weights.")
+        if not prompts.rows:
+            return [], {}
+        examples = {key: fields["example"] for key, fields in prompts.fetch(prompts.rows).items()}
+        prompt_ids = {key: self._tokenizer.encode(example) for key, example in examples.items()}
+        prompt_arrays = {key: np.array(ids) for key, ids in prompt_ids.items()}
+        members = [(key, member) for key in examples for member in range(group_size)]
+        requests = [
+            Request(prompt_ids[key], seed_for(seed, key, member)) for key, member in members
+        ]
+        completions = self.engine.generate(requests, sampling, self._stop_ids)
+
+        bodies = [[t for t in done.token_ids if t not in self._stop_ids] for done in completions]
+        rows, payload = [], {}
+        for (key, member), completion, text in zip(
+            members, completions, self._tokenizer.decode(bodies), strict=True
+        ):
+            row = Row(
+                id=seed_for(key, member),
+                group=key,
+                shared=len(prompt_ids[key]),
+                cost=len(completion.token_ids),
+                version=self._version,
+                truncated=completion.token_ids[-1] not in self._stop_ids,
+            )
+            rows.append(row)
+            payload[row.id] = {
+                "example": examples[key],
+                "prompt_ids": prompt_arrays[key],
+                "token_ids": np.array(completion.token_ids),
+                "sampler_logprobs": np.array(completion.logprobs, np.float32),
+                "text": text,
+            }
+        return rows, payload
+
+    def sleep(self) -> None:
+        self.engine.sleep()
+
+    def begin_sync(self) -> None:
+        self._version = None
+        self.engine.begin_sync()
+
+    def load_bucket(self, handle: Handle) -> None:
+        (fields,) = handle.get().values()
+        self.engine.load(fields["bucket"].tensors())
+
+    def end_sync(self, version: int) -> None:
+        self.engine.end_sync()
+        self._version = version
+
+    def close(self) -> None:
+        self._version = None

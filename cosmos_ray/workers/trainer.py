@@ -1,0 +1,155 @@
+"""One rank of a sharded model. It gets a batch and a loss, and knows no algorithm."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cosmos_ray.checkpoint.tensors import PendingSave, load_tensors, save_tensors
+from cosmos_ray.cluster.group import Member
+from cosmos_ray.config.sections import Device
+from cosmos_ray.models import build_model
+from cosmos_ray.models.source import model_folder
+from cosmos_ray.parallel import sharding
+from cosmos_ray.parallel.balance import plan_micro_batches
+from cosmos_ray.parallel.world import Rendezvous, World, claim_device
+from cosmos_ray.protocols.batch import Batch, Metrics, Payload, Row
+from cosmos_ray.protocols.model import MicroBatch, Objective, Probe
+from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.workers.optimizer import Optimizer
+from cosmos_ray.workers.weight_sync import WeightSender
+
+WARM_UP_TOKENS = 2048  # the compiler tunes its kernels to the first size that it sees
+
+
+class TrainerWorker:
+    def __init__(self, member: Member, spec: TrainerSpec, device: Device, max_steps: int) -> None:
+        self._member, self._spec, self._max_steps = member, spec, max_steps
+        self._device = claim_device(device, spec.settings.threads, member.on_node)
+        self._world = World(member.rank, member.size, self._device)
+        self._dtype: torch.dtype = getattr(torch, spec.settings.precision(device))
+        self._budget = spec.settings.token_budget(device)
+        self.model = build_model(model_folder(spec.model), spec.settings.share_prefixes)
+        self._sender: WeightSender | None = None
+        self._saving: PendingSave | None = None
+
+    def host_rendezvous(self) -> Rendezvous | None:
+        if self._member.rank > 0:
+            return None
+        one_node = self._member.on_node == self._member.size
+        return self._world.host(None if one_node else self._member.address)
+
+    def load(self, rendezvous: Rendezvous) -> None:
+        """Join the other ranks, and read this rank's share of the starting weights."""
+        settings, library = self._spec.settings, self.model.library
+        self._world.join(rendezvous)
+        if self._spec.optimizer is None:
+            for parameter in library.requires_grad_(False).parameters():
+                parameter.data = parameter.data.to(self._dtype)
+        compiling = settings.compile and self._device.type == "cuda"
+        if compiling:
+            self.model.compile_blocks()
+        if settings.activation_checkpointing and self._spec.optimizer:
+            sharding.checkpoint_activations(self.model)
+        sharding.shard(self.model, self._world, self._dtype)
+        sharding.load_shards(self.model, self._world)
+        if self._spec.optimizer:
+            self.optimizer = Optimizer(library, self._spec.optimizer, self._max_steps)
+            if compiling:  # now, while the engines are starting
+                self.model.idle_pass(WARM_UP_TOKENS, self._device).backward()
+                self.optimizer.clear_gradients()
+                torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, probe: Probe) -> tuple[None, Payload]:
+        payload: Payload = defaultdict(dict)
+        for micro in self._micro_batches(batch, batch.rows):
+            if not micro.rows:
+                self.model.idle_pass(0, self._device)
+                continue
+            for name, flat in probe.fields(self.model(micro, probe.inputs(micro))).items():
+                pieces = flat.cpu().split([row.cost for row in micro.rows])
+                for row, piece in zip(micro.rows, pieces, strict=True):
+                    payload[row.id][name] = piece.numpy()
+        sharding.release_gathered(self.model)
+        if self._spec.optimizer is None:
+            self._release_cache()
+        return None, dict(payload)
+
+    def backward(self, batch: Batch, objective: Objective) -> Metrics:
+        divisor = objective.count(batch.rows) or 1.0
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._device))
+        for micro in self._micro_batches(batch, objective.select(batch.rows)):
+            if not micro.rows:  # the other ranks need this one in their collectives
+                self.model.idle_pass(0, self._device).backward()
+                continue
+            loss, sums = objective.loss(self.model(micro, objective.inputs(micro)), micro)
+            (loss / divisor).backward()
+            for name, value in {"loss": loss / divisor, **sums}.items():
+                totals[name] += value.detach()
+        return {name: value.item() for name, value in totals.items()}
+
+    def step(self, step: int) -> Metrics:
+        metrics = self.optimizer.step(step)
+        if self._device.type == "cuda":
+            metrics["memory/trainer_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return metrics
+
+    def begin_sync(self) -> int:
+        """Make room for the engine on this card. Returns the number of buckets."""
+        self._release_cache()
+        if self._sender is None:
+            weights = sharding.weights_of(self.model.library)
+            self._sender = WeightSender(weights, self._dtype, self._device)
+        return len(self._sender)
+
+    def weight_bucket(self, index: int) -> tuple[None, Payload]:
+        """On GPUs each rank serves the engine on its card; on CPUs rank 0 serves all."""
+        assert self._sender is not None
+        bucket = self._sender.gather(index)
+        serves = self._device.type == "cuda" or self._member.rank == 0
+        return None, {index: {"bucket": bucket}} if serves else {}
+
+    def save(self, folder: Path) -> None:
+        """Copy the state aside, and write it in the background."""
+        if self._member.rank == 0:
+            self.model.save_assets(folder / "assets")
+        self._saving = save_tensors(self._state(), folder, self._world)
+
+    def saved(self, wait: bool) -> dict[Path, str] | None:
+        """The checksums of this rank's files, once they are written."""
+        assert self._saving is not None
+        return self._saving.result() if wait or self._saving.done() else None
+
+    def restore(self, folder: Path) -> None:
+        load_tensors(self._state(), folder, self._world)
+
+    def close(self) -> None:
+        self._saving = None
+
+    def _state(self) -> dict[str, Tensor]:
+        parts = {
+            "model": sharding.weights_of(self.model.library),
+            "optimizer": self.optimizer.state(),
+        }
+        return {
+            f"{part}.{n}": t.detach() for part, named in parts.items() for n, t in named.items()
+        }
+
+    def _micro_batches(self, batch: Batch, rows: Sequence[Row]) -> Iterator[MicroBatch]:
+        plan = plan_micro_batches(
+            rows,
+            self._member.size,
+            self._budget,
+            packs_rows=self.model.packs_rows,
+            shares_prefixes=self._spec.settings.share_prefixes,
+        )[self._member.rank]
+        fields = batch.fetch([row for micro in plan for row in micro])
+        for micro in plan:
+            yield MicroBatch(micro, [fields[row.id] for row in micro], self._device)
+
+    def _release_cache(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

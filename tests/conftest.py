@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import cosmos_ray  # noqa: F401  # sets the libraries' switches before they are imported
+from tests import support
+
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return support.write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny_model):
+    return support.write_recipe(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One embedded Ray for all the tests that need only a cluster."""
+    from cosmos_ray.cluster.session import ray_session
+    from cosmos_ray.config.sections import ClusterSettings
+
+    with ray_session(ClusterSettings(), support.Transcriber()):
+        yield

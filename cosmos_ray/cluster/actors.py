@@ -16,6 +16,7 @@ from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.plugins import load_object
 from cosmos_ray.protocols.batch import Handle, Payload
 
+_NO_BARS = {"TQDM_DISABLE": "1"}  # in the driver's log, each redraw would be a line
 # glibc otherwise returns every large tensor to the kernel, and pays page faults to get it back.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
@@ -75,7 +76,7 @@ class ActorGroup:
                 num_cpus=slot.cpus,
                 num_gpus=slot.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reservation, slot.bundle),
-                runtime_env={"env_vars": {} if slot.gpus else _KEEP_FREED_MEMORY},
+                runtime_env={"env_vars": _NO_BARS | ({} if slot.gpus else _KEEP_FREED_MEMORY)},
             )
             .remote(f"{role} {rank}")
             for rank, slot in enumerate(slots)

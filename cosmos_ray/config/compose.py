@@ -1,5 +1,6 @@
 """From a recipe and its `key=value` overrides to one plain dictionary, by Hydra."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,7 +43,7 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         config = OmegaConf.merge({"job": {"name": default_name}}, config)  # type: ignore[assignment]
         for key, text in pairs:
             if key not in chosen:
-                OmegaConf.update(config, key, _parse_value(key, text), merge=False)
+                _override(config, key, text)
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
@@ -128,21 +129,27 @@ def _split(override: str) -> tuple[str, str]:
     return key, text
 
 
+def _override(config: DictConfig, key: str, text: str) -> None:
+    """As in Hydra, a mapping merges into a mapping, and any other value replaces the old one."""
+    value = _parse_value(key, text)
+    both = (value, OmegaConf.select(config, key, throw_on_resolution_failure=False))
+    OmegaConf.update(config, key, value, merge=all(map(OmegaConf.is_dict, both)))
+
+
 def _parse_value(key: str, text: str) -> Any:
-    """Numbers, booleans, null, lists and mappings; all else stays the text that was typed."""
-    if text.lower() in ("true", "false", "null"):
-        return json.loads(text.lower())
-    if text.startswith(("[", "{", "'", '"')):
+    """Typed keys parse their own text, so `job.name=1.10` and `data.system_prompt=no` stay text."""
+    if text.lower() == "null":
+        return None
+    untyped = "args." in key
+    if untyped or text.startswith(("[", "{", "'", '"')):
         try:
             return OmegaConf.from_dotlist([f"value={text}"])._get_node("value")
         except (yaml.YAMLError, RecursionError) as error:
             raise UserError(
                 f"{key}: {text} is not a valid list or mapping. Quote it if it is text."
             ) from error
-    try:
-        number = json.loads(text)
-    except ValueError:
-        return text
-    # `job.name=1.10` must not become 1.1; typed fields parse the text themselves.
-    typed = "args." not in key
-    return text if typed and str(number) != text else number
+    # As a number where that loses nothing, for the sake of `${...}` in an untyped key.
+    with contextlib.suppress(ValueError):
+        if str(number := json.loads(text)) == text:
+            return number
+    return text

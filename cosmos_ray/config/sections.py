@@ -220,7 +220,8 @@ class LoopSettings(Section):
     @field_validator("resume", mode="before")
     @classmethod
     def _yaml_booleans(cls, value: Any) -> Any:
-        return {True: "auto", False: "off"}[value] if isinstance(value, bool) else value
+        words = {"true": "auto", "auto": "auto", "false": "off", "off": "off"}
+        return words.get(str(value).lower(), value)  # YAML reads a bare `off` as false
 
 
 class Recipe(Section):

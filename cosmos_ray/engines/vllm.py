@@ -25,7 +25,7 @@ class VllmEngine:
         self, folder: Path, dtype: torch.dtype, settings: RolloutSettings, sequences: int
     ) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         # Seeded requests never use this sampler, and it would be compiled by nvcc at the start.
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         try:
@@ -65,7 +65,7 @@ class VllmEngine:
             raise UserError(f"vLLM refused the rollout.* settings: {error}") from error
         self._asleep = False
         self._missing: set[str] = set()
-        gc.freeze()  # a collection would walk vLLM's millions of objects in mid-generation
+        gc.freeze()  # no collection need walk vLLM's millions of objects again
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -109,7 +109,11 @@ class VllmEngine:
             )
             for request in requests
         ]
-        results = self._llm.generate(prompts, parameters, use_tqdm=False)
+        gc.disable()  # decoding is bound by Python, and collections would take an eighth of it
+        try:
+            results = self._llm.generate(prompts, parameters, use_tqdm=False)
+        finally:
+            gc.enable()
         outputs = [result.outputs[0] for result in results]
         return [Completion(list(output.token_ids), output.logprobs.logprobs) for output in outputs]
 

@@ -17,7 +17,7 @@ def plan_micro_batches(
     else:
         units = group_rows(rows) if shares_prefixes else [[row] for row in rows]
         fair_share = -(-sum(map(tokens_in, units)) // ranks)
-        pieces = [piece for unit in units for piece in _cut(unit, min(budget, fair_share))]
+        pieces = [piece for unit in units for piece in _cut(unit, budget, fair_share)]
         count = -(-fair_share // budget) * ranks
         while not (bins := _fill(pieces, count, budget)):
             count += ranks
@@ -32,13 +32,14 @@ def tokens_in(rows: Sequence[Row]) -> int:
     return sum(row.cost for row in rows) + sum({row.group: row.shared for row in rows}.values())
 
 
-def _cut(unit: list[Row], limit: int) -> list[list[Row]]:
+def _cut(unit: list[Row], budget: int, fair_share: int) -> list[list[Row]]:
+    """Each piece computes the shared tokens again, so cut only what is too big for one rank."""
     pieces: list[list[Row]] = []
     room = 0
     for row in unit:
         if not pieces or row.cost > room:
             pieces.append([])
-            room = limit - row.shared
+            room = min(budget - row.shared, fair_share)
         pieces[-1].append(row)
         room -= row.cost
     return pieces

@@ -36,7 +36,8 @@ def claim_device(device: Device, threads: int | None, sharing: int) -> torch.dev
             "The cluster has a GPU, but torch cannot use it. Run `cosmos-ray doctor`, or set "
             "cluster.device=cpu."
         )
-    torch.set_num_threads(threads or 4)
+    torch.set_num_threads(threads or 1)  # waiting threads spin, and slow the one that launches
+    torch.cuda.set_device(0)
     return torch.device("cuda", 0)  # Ray shows each actor only its own card
 
 
@@ -54,7 +55,7 @@ class World:
         store = self._store = dist.TCPStore(address, 0, self.size, True, wait_for_workers=False)
         return Rendezvous(host=address, port=store.port)
 
-    def join(self, rendezvous: Rendezvous) -> None:
+    def meet(self, rendezvous: Rendezvous) -> dist.Store:
         if self.size == 1:
             self._store = dist.HashStore()
         elif rendezvous.file is not None:
@@ -62,13 +63,16 @@ class World:
         elif self._store is None:
             assert rendezvous.host is not None and rendezvous.port is not None
             self._store = dist.TCPStore(rendezvous.host, rendezvous.port, self.size)
+        return self._store
+
+    def join(self, rendezvous: Rendezvous) -> None:
         if self.size == 1 or rendezvous.file is not None:
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", _loopback_interface())
         if not dist.is_initialized():  # in-process roles of one rank share a group
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
-                store=self._store,
+                store=self.meet(rendezvous),
                 rank=self.rank,
                 world_size=self.size,
                 timeout=_COLLECTIVE_TIMEOUT,

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 ASK_VLLM = """
 import json, os, sys
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
+os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", GLOO_SOCKET_IFNAME="lo")
 from vllm import LLM, SamplingParams
 llm = LLM(sys.argv[1], enforce_eager=True, gpu_memory_utilization=0.1, max_model_len=128,
           kv_cache_memory_bytes=2**28)

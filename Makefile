@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
+
+.PHONY: quickstart install test test-fast test-slow test-gpu lint
+
+quickstart: install
+	$(BIN)/cosmos-ray train grpo/quickstart
+
+install: .venv/.installed-$(EXTRAS)
+
+.venv/.installed-$(EXTRAS): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("cosmos_ray needs Python 3.11 or 3.12: run make with PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+test: test-fast
+	$(BIN)/pytest -m 'ray and not slow and not gpu'
+
+test-fast: install
+	$(BIN)/pytest -m 'not ray and not slow and not gpu'
+
+test-slow: install
+	$(BIN)/pytest -m 'slow and not gpu'
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,74 @@
+import math
+import statistics
+
+import pytest
+
+from cosmos_ray.controller.team import Team
+from cosmos_ray.errors import RunError
+from tests import support
+from tests.support import REWARDS, records, train
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["variant=dr_grpo"],
+        ["variant=dapo", "rl.mask_truncated_completions=false"],  # this task wants six digits
+        ["variant=gspo"],
+        ["rl.kl_beta=0.01", "rl.epochs=2", "rl.mini_batch_per_replica=8", "rl.entropy_coef=0.001"],
+        ["rl.min_filter_prefix_tokens=1", "rollout.temperature=0.9"],
+    ],
+    ids=str,
+)
+def test_it_learns_to_write_digits(recipe, overrides):
+    run = train(recipe, "rl.max_steps=20", "rl.batch_per_replica=16", *overrides).output_dir
+    rewards = [step["train/reward_mean"] for step in records(run / "metrics.jsonl")]
+    assert rewards[0] < 0.45
+    assert statistics.fmean(rewards[-3:]) > 0.8
+
+
+def test_later_minibatches_are_judged_against_the_weights_that_sampled(recipe):
+    metrics = train(recipe, "rl.max_steps=1", "rl.epochs=3", "rl.optimizer.lr=0.01").metrics
+    assert metrics["train/clip_frac"] > 0.05
+    assert metrics["train/logprob_gap_mean"] < 1e-5
+
+
+def test_dapo_replaces_tied_groups_with_other_prompts(recipe):
+    common = [f"rl.reward={REWARDS}:even_prompts_only", "rl.max_steps=1", "data.shuffle=false"]
+    plain = train(recipe, *common, "rl.save_final=false").metrics
+    redrawn = train(recipe, *common, "rl.min_informative_groups_frac=1", "rl.max_redraws=9").metrics
+    assert plain["train/grpo_informative_group_count"] == 1
+    assert redrawn["train/grpo_informative_group_count"] == 2
+
+
+def test_cut_off_completions_can_be_left_out_of_the_loss(recipe):
+    with support.started_team(recipe, "rl.mask_truncated_completions=true") as (team, algorithm):
+        batch, _ = algorithm.collect(team, support.prompts(*"12345678"), step=1)
+    assert {(row.truncated, row.trained > 0) for row in batch.rows} == {
+        (True, False),
+        (False, True),
+    }
+
+
+def test_pitfall_4_a_nan_reward_is_reported_and_gradients_stay_finite(recipe):
+    progress = support.Transcriber()
+    metrics = train(recipe, f"rl.reward={REWARDS}:nan_for_the_first", progress=progress).metrics
+    assert "2 of 8 completions have no reward" in progress.text
+    assert metrics["train/reward_invalid_count"] == 2
+    assert metrics["train/skipped_update_count"] == 0 < metrics["train/grad_norm"] < math.inf
+
+
+def test_a_sync_that_never_arrives_stops_the_run(recipe, monkeypatch):
+    publish = Team.publish
+    monkeypatch.setattr(Team, "publish", lambda team, step: step or publish(team, step))
+    with pytest.raises(RunError, match="do not hold the trainer's weights"):
+        train(recipe, "rl.max_steps=20", "rl.optimizer.lr=0.01")
+
+
+def test_wrong_engine_weights_are_noticed_even_when_every_group_is_tied(recipe):
+    with support.started_team(recipe, f"rl.reward={REWARDS}:always_zero") as (team, algorithm):
+        team.rollout().group.worker.engine._weights["model.norm.weight"].mul_(-3)
+        batch, _ = algorithm.collect(team, support.prompts("1+1="), step=1)
+        with pytest.raises(RunError, match="max_logprob_gap"):
+            algorithm.update(team, batch, step=1)

@@ -1,0 +1,126 @@
+import json
+import shutil
+
+import pytest
+
+from cosmos_ray.checkpoint import store
+from cosmos_ray.errors import UserError
+from tests import support
+from tests.support import Transcriber, assert_same_weights, records, train
+
+# Four rows, so every second step ends an epoch.
+RUN = ["rl.max_steps=5", "rl.kl_beta=0.05", "rl.optimizer.warmup_steps=2"]
+RUN += ["rl.optimizer.schedule=cosine", "rl.mini_batch_per_replica=4"]
+
+
+def history(run):
+    """All that the run recorded, apart from the clock."""
+    steps = records(run / "metrics.jsonl")
+    return records(run / "samples.jsonl"), [
+        {name: value for name, value in step.items() if not name.startswith("time")}
+        for step in steps
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    recipe = support.write_recipe(tmp_path_factory.mktemp("unbroken"), tiny_model, rows=4)
+    return train(recipe, *RUN).output_dir
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny_model):
+    return support.write_recipe(tmp_path, tiny_model, rows=4)
+
+
+def test_pitfall_33_and_35_stopping_after_every_step_changes_nothing(recipe, unbroken):
+    for step in range(1, 6):
+        result = train(recipe, *RUN, progress=Transcriber(stop_after=step))
+        assert (result.step, result.finished) == (step, step == 5)
+        latest = result.output_dir / "checkpoints" / "latest_checkpoint.txt"
+        assert latest.read_text() == f"iter_{step:06d}\n"
+    assert_same_weights(result.output_dir, unbroken)
+    assert history(result.output_dir) == history(unbroken)
+    # A reference rebuilt from the resumed weights would start each step at a KL of zero.
+    assert result.metrics["train/kl_mean"] > 0.01
+
+
+def test_pitfall_36_a_failed_save_keeps_the_old_checkpoint(recipe, unbroken, monkeypatch):
+    write = store.write_atomically
+
+    def full_disk(path, text):
+        if path.parent.name == "iter_000004":
+            raise OSError("No space left on device")
+        write(path, text)
+
+    overrides = [*RUN, "rl.save_every=2", "rl.keep_model_last=1"]
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(store, "write_atomically", full_disk)
+        train(recipe, *overrides)
+    progress = Transcriber()
+    run = train(recipe, *overrides, progress=progress).output_dir
+    assert f"resuming from {run}/checkpoints/iter_000002" in progress.lines
+    assert_same_weights(run, unbroken)
+    assert history(run) == history(unbroken)  # redone steps are logged once
+    assert [folder.name for folder in run.glob("checkpoints/iter_*")] == ["iter_000005"]
+
+
+@pytest.fixture
+def stopped(recipe):
+    return train(recipe, progress=Transcriber(stop_after=1)).output_dir
+
+
+def test_a_recipe_that_would_make_the_checkpoint_meaningless_is_refused(recipe, stopped, tmp_path):
+    other_model = support.write_model(tmp_path / "other", seed=1)
+    other_rows = support.write_rows(tmp_path / "other.jsonl", support.sums(5))
+    before = (stopped / "config_resolved.yaml").read_text()
+    changes = [f"model.path={other_model}", f"data.path={other_rows}", "rl.seed=1"]
+    for change in [*changes, "data.shuffle=false", "data.prompt_column=answer", "rl.resume=off"]:
+        with pytest.raises(UserError, match=change.partition("=")[0]):
+            train(recipe, change)
+    assert (stopped / "config_resolved.yaml").read_text() == before
+
+
+def test_moved_files_and_new_hyperparameters_still_resume(recipe, stopped, tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "moved")
+    rows = shutil.copy(tmp_path / "rows.jsonl", tmp_path / "moved.jsonl")
+    changes = [f"model.path={model}", f"data.path={rows}", "rl.optimizer.lr=0.001"]
+    assert (
+        train(recipe, *changes, "rl.batch_per_replica=12").metrics["train/learning_rate"] == 0.001
+    )
+    assert store.find_checkpoint(stopped).manifest.rows_seen == 2 + 3 + 3
+
+
+def test_a_named_checkpoint_starts_a_new_folder_and_a_missing_one_is_an_error(recipe, stopped):
+    branch = f"job.output_dir={stopped}-branch"
+    with pytest.raises(UserError, match="no complete checkpoint"):
+        train(recipe, branch, f"rl.resume={stopped}/checkpoints/iter_000009")
+    run = train(recipe, branch, f"rl.resume={stopped}/checkpoints/iter_000001").output_dir
+    assert_same_weights(run, train(recipe).output_dir)
+
+
+def test_a_finished_run_is_left_alone_can_go_on_and_can_start_another(recipe, tmp_path):
+    first = train(recipe)
+    assert train(recipe) == first
+    with pytest.raises(UserError, match="already at step 3"):
+        train(recipe, "rl.max_steps=2")
+    run = train(recipe, "rl.max_steps=4").output_dir
+    assert [step["step"] for step in records(run / "metrics.jsonl")] == [1, 2, 3, 4]
+    overrides = [f"model.path={run}", f"job.output_dir={tmp_path}/next", "rl.optimizer.lr=0"]
+    assert_same_weights(train(recipe, *overrides).output_dir, run)
+
+
+def test_one_flipped_byte_is_noticed(recipe, stopped):
+    (shard,) = stopped.glob("checkpoints/*/trainer/*.distcp")
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(UserError, match=f"{shard.name} is missing or damaged"):
+        train(recipe)
+
+
+def test_a_newer_format_is_refused(recipe, stopped):
+    (path,) = stopped.glob("checkpoints/*/manifest.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        train(recipe)

@@ -1,0 +1,105 @@
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+import cosmos_ray
+from cosmos_ray.cluster.layout import Demand, lay_out
+from cosmos_ray.config.sections import ClusterSettings, RewardSettings, RewardTerm
+from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.protocols.roles import RewardSpec
+from tests import support
+from tests.workers.test_reward import completions
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
+
+
+class Puppet:
+    def __init__(self, member):
+        self.member = member
+
+    def act(self, how):
+        if how == "die":
+            os._exit(1)
+        if how == "hang":
+            time.sleep(3600)
+        return self.member.rank, self.member.size, self.member.on_node
+
+
+@contextmanager
+def started(worker_class, *args, workers=2, cpus=0.1, **settings):
+    from cosmos_ray.cluster.placement import reserve
+
+    layout = lay_out([Demand("puppet", workers, cpus, on_gpu=False)])
+    with reserve(layout, ClusterSettings(**settings), support.Transcriber()) as new_group:
+        group = new_group("puppet", worker_class)
+        group.start(*args)()
+        yield group
+
+
+def test_a_dead_rank_is_named_without_waiting_for_the_others():
+    import ray
+
+    with started(f"{__file__}:Puppet") as group:
+        assert group.call("act", [("",), ("",)]) == [(0, 2, 2), (1, 2, 2)]
+        assert {name[:8] for name in ray.util.list_named_actors()} >= {"puppet-0", "puppet-1"}
+        with pytest.raises(RunError, match="puppet rank 1, in `act`"):
+            group.call("act", [("hang",), ("die",)])
+
+
+def test_a_stuck_rank_hits_the_deadline():
+    with started(f"{__file__}:Puppet") as group, pytest.raises(RunError, match="puppet rank 0 did"):
+        group._timeout_s = 2
+        group.call("act", [("hang",), ("",)])
+
+
+def test_pitfall_27_an_oversized_run_fails_at_once(recipe):
+    with pytest.raises(UserError, match=r"short of [\d.]+ CPU(.|\n)*trainer: 9000 workers"):
+        cosmos_ray.train(recipe, ["trainer.workers=9000", "cluster.placement_timeout_s=3600"])
+
+
+def test_a_busy_cluster_is_waited_for_only_so_long():
+    import ray
+
+    cores = int(ray.cluster_resources()["CPU"])
+    busy = pytest.raises(UserError, match="stayed busy")
+    with started(f"{__file__}:Puppet", workers=1), busy:
+        started("unused", workers=1, cpus=cores, placement_timeout_s=1).__enter__()
+
+
+def test_pitfall_31_and_32_rewards_inside_a_real_actor():
+    functions = ["math", f"{support.REWARDS}:with_alarm", f"{support.REWARDS}:endless_on_loop"]
+    spec = RewardSpec(RewardSettings(timeout_s=8), tuple(RewardTerm(function=f) for f in functions))
+    with started("cosmos_ray.workers.reward:RewardWorker", spec, workers=1) as group:
+
+        def score(text):
+            (scores,) = group.call("score", [(completions(text, reference="0.5"), 1, set())])
+            return scores[0]
+
+        assert score("loop").timed_out
+        assert score(r"\boxed{\frac{1}{2}}").terms == dict.fromkeys(
+            ["math", "with_alarm", "endless_on_loop"], 1.0
+        )
+
+
+def test_ray_data_delivers_the_same_rows_in_the_same_order(tmp_path, monkeypatch):
+    from cosmos_ray.data import stream
+    from tests.data.test_dataset import stream_of
+
+    monkeypatch.setattr(stream, "ROWS_PER_TASK", 6)
+    rows = stream_of(tmp_path, count=7, rows_per_step=3)
+    assert list(rows.prefetch(5, 21)) == list(rows.read(5, 21))
+
+
+def test_the_command_joins_an_existing_cluster_and_leaves_it_running(recipe, tmp_path):
+    import ray
+
+    address, jobs = ray.get_runtime_context().gcs_address, len(ray._private.state.jobs())
+    command = [sys.executable, "-m", "cosmos_ray", "train", recipe, f"cluster.address={address}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "step    3/3" in done.stdout, done.stderr
+    assert len(ray._private.state.jobs()) == jobs + 1
+    assert (tmp_path / "run" / "export" / "model.safetensors").is_file()

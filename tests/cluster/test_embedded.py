@@ -1,0 +1,36 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.ray
+ISOLATE = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+
+
+def test_pitfall_30_embedded_ray_keeps_to_loopback_and_out_of_the_users_home(recipe, tmp_path):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    home = tmp_path / "home"
+    home.mkdir()
+    ours = ("RAY_", "GLOO_", "NCCL_", "VLLM_", "USE_HUB", "HF_HUB_DISABLE_TELEMETRY")
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    script = Path(__file__).with_name("isolated_run.py")
+    overrides = ["trainer.workers=2", "rollout.workers=1", "cluster.dashboard=true"]
+    done = subprocess.run(
+        [*ISOLATE, sys.executable, script, recipe, *overrides],
+        env=bare | {"HOME": str(home)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["status"] == 0, done.stderr
+    assert "Ray dashboard: http://127.0.0.1:8265" in done.stdout
+    assert report["control"] > 0 and report["attempts"] == 0
+    assert len(report["listening"]) > 8
+    assert {host for host, _ in report["listening"]} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert list(home.iterdir()) == []

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+from cosmos_ray.cluster.layout import Demand, lay_out, require_capacity
+from cosmos_ray.errors import UserError
+
+GPU_RUN = [
+    Demand("trainer", 4, 2, True),
+    Demand("rollout", 4, 1, True),
+    Demand("reward", 1, 1, False),
+]
+
+
+def test_rank_i_of_every_gpu_role_shares_card_i():
+    layout = lay_out(GPU_RUN)
+    assert layout.bundles == [{"GPU": 1, "CPU": 3}] * 4 + [{"CPU": 1}]
+    for role in ("trainer", "rollout"):
+        assert [(slot.bundle, slot.gpus) for slot in layout.slots[role]] == [
+            (n, 0.5) for n in range(4)
+        ]
+    require_capacity(layout, [{"GPU": 2, "CPU": 7}] * 2)
+
+
+def test_gpu_roles_need_equal_counts():
+    with pytest.raises(UserError, match=r"trainer.workers=4, rollout.workers=2"):
+        lay_out([GPU_RUN[0], Demand("rollout", 2, 1, True)])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([{"GPU": 1, "CPU": 64}], "short of 3 GPU"),
+        ([{"GPU": 4, "CPU": 12}], "short of 1.1 CPU"),
+        ([{"GPU": 4, "CPU": 7}, {"CPU": 64}], "short of 2 places with 1 GPU and 3 CPU"),
+    ],
+)
+def test_pitfall_27_the_shortfall_is_named(nodes, message):
+    with pytest.raises(UserError, match=message):
+        require_capacity(lay_out(GPU_RUN), nodes)
+
+
+def test_pitfall_28_importing_the_package_leaves_cuda_untouched():
+    script = """
+import importlib, pkgutil, sys, torch, cosmos_ray
+def started(*_): sys.exit("CUDA was started")
+torch.cuda._lazy_init = torch.cuda.init = started
+names = [m.name for m in pkgutil.walk_packages(cosmos_ray.__path__, "cosmos_ray.")]
+print(len([importlib.import_module(name) for name in names if "__main__" not in name]))
+assert not torch.cuda.is_initialized() and "vllm" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and int(done.stdout) > 50, done.stderr

@@ -1,0 +1,120 @@
+import pytest
+
+from cosmos_ray.config.catalog import group_options, shipped_recipes
+from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.errors import UserError
+
+OWN = """\
+defaults:
+  - /grpo/gsm8k
+  - _self_
+data:
+  path: café.jsonl
+rl:
+  resume: off
+  optimizer: {lr: 3e-6}
+"""
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_recipe_takes_every_group_option(name):
+    plain = load_recipe(name)
+    assert plain.about.purpose and plain.job.output_dir.endswith(
+        f"outputs/{name.replace('/', '_')}"
+    )
+    for group, options in group_options().items():
+        recipes = [load_recipe(name, [f"{group}={option}"]) for option in options]
+        assert len({recipe.model_dump_json() for recipe in recipes}) == len(options)
+
+
+def test_a_group_wins_over_the_recipe_and_a_key_over_the_group():
+    rl = load_recipe(
+        "grpo/gsm8k", ["rl.batch_per_replica=64", "variant=gspo", "rl.epsilon_low=0.1"]
+    ).rl
+    assert (rl.mini_batch_per_replica, rl.epsilon_low, rl.epsilon_high) == (16, 0.1, 4e-4)
+    assert load_recipe("grpo/gsm8k", ["variant=dr_grpo"]).rl.optimizer.eps == 1e-8
+    swapped = load_recipe("grpo/quickstart", ["data=gsm8k"]).data
+    assert swapped == load_recipe("grpo/gsm8k").data
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_file_extends_a_shipped_recipe(tmp_path, encoding):
+    (tmp_path / "my run.yml").write_bytes(OWN.replace("\n", "\r\n").encode(encoding))
+    recipe = load_recipe(str(tmp_path / "my run.yml"))
+    assert (recipe.job.name, recipe.data.path, recipe.rl.resume) == ("my run", "café.jsonl", "off")
+    assert (recipe.rl.optimizer.lr, recipe.rl.group_size, recipe.about.purpose) == (3e-6, 16, "")
+
+
+@pytest.mark.parametrize(
+    "text", ["007", "1.10", "1e5", "a=b, c: d", "naïve (1)", "no", "true", "12"]
+)
+def test_text_on_the_command_line_stays_text(text):
+    assert load_recipe("grpo/quickstart", [f"data.system_prompt={text}"]).data.system_prompt == text
+
+
+def test_lists_mappings_and_hydras_plus():
+    overrides = ["+rl.reward=[gsm8k, {function: format, weight: 0.2}]", "++rl.kl_beta=1e-3"]
+    overrides += ["rollout.logit_bias={2: -1.5}", "rollout.engine_args.enforce_eager=False"]
+    recipe = load_recipe("grpo/quickstart", [*overrides, "rl.validation={max_samples: 4}"])
+    assert [(term.label, term.weight) for term in recipe.rl.reward] == [
+        ("gsm8k", 1),
+        ("format", 0.2),
+    ]
+    assert (recipe.rl.kl_beta, recipe.rollout.logit_bias) == (0.001, {2: -1.5})
+    assert recipe.rollout.engine_args == {"enforce_eager": False}
+    assert recipe.rl.validation.enabled and recipe.rl.validation.max_samples == 4
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rl.max_step=3", r"rl.max_step: no such key.*Did you mean rl.max_steps"),
+        ("rl.lr=1", "Did you mean rl.optimizer.lr"),
+        ("trainr.workers=2", "trainr.workers: no such key.*trainer.workers"),
+        ("rl.micro_batch_per_replica=8", "Use trainer.micro_batch_tokens"),
+        ("rl.max_steps=many", "rl.max_steps: .*integer.*'many'"),
+        ("rl.max_steps=0", "rl.max_steps: .*greater than 0"),
+        ("rl.optimizer.lr=nan", "rl.optimizer.lr: .*finite"),
+        ("rl.group_size=5", "multiple of rl.group_size"),
+        ("rl.group_size=1", "rl.group_size"),
+        ("rl.kl_coeff_clamp=5", "no effect unless rl.kl_beta"),
+        (
+            "rollout.top_p=0.8",
+            "top_p and top_k make the sampler's distribution differ",
+        ),  # pitfall 10
+        ("rollout.top_k=20", "top_p and top_k"),
+        ("rollout.temperature=0", "rollout.temperature"),
+        ("rollout.max_tokens=2000", "Raise rollout.max_model_len"),
+        ("rollout=3", "rollout: is a section"),
+        ("algorithm=grp", "Did you mean grpo"),
+        ("variant=dap", "offers dapo, dr_grpo, gspo"),
+        ("job.name=../up", "job.name: must be one folder name"),
+        ("job.output_dir=s3://bucket/run", "job.output_dir: .* is a URL"),
+        ("data.path=${nowhere}", "nowhere"),
+        ("rl.reward=[gsm8k", "rl.reward: .*not a valid list"),
+        ("rl.max_steps", "write an override as key=value"),
+    ],
+)
+def test_a_bad_override_names_its_key_and_the_remedy(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("grpo/quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("algorithm: grpo\nrl: {reward: gsm8k}", "model.path: required"),
+        ("rl:\n\tseed: 1", "line 2"),
+        ("rl: {seed: 1}\nrl: {seed: 2}", "duplicate key rl"),
+        ("- a", "a YAML mapping"),
+        ("defaults: [/grpo/nothing]", "grpo/nothing"),
+        ("a: &a [*a]", "16 levels"),
+        ("a: " + "[" * 2000 + "]" * 2000, "16 levels"),
+        ("#" * 2**20 + "\n", "at most 1048576 bytes"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(str(tmp_path / "bad.yaml"))

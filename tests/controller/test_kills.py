@@ -1,0 +1,115 @@
+"""The real command, with its own embedded Ray, stopped in every way that users stop it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import cosmos_ray
+from tests import support
+
+pytestmark = pytest.mark.ray
+
+
+def wait_for(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.002)
+
+
+class Launch:
+    """One `cosmos-ray train` whose reward waits, at the step `gate`, until it is let through."""
+
+    def __init__(self, arguments, gates, gate):
+        self.gate, self.log = gates / str(gate), gates / f"{gate}.log"
+        self.gate.touch()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "cosmos_ray", "train", *arguments],
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.started = []
+
+    def __enter__(self):
+        return self
+
+    def until(self, condition):
+        wait_for(lambda: condition() or self.process.poll() is not None, "the moment to signal")
+        assert self.process.poll() is None, self.log.read_text()
+
+    def until_gate(self):
+        self.until(self.gate.with_suffix(".reached").exists)
+        self.note_processes()
+
+    def note_processes(self):
+        self.started = psutil.Process(self.process.pid).children(recursive=True)
+        assert len(self.started) > 6
+
+    def __exit__(self, *_):
+        def alive(process):
+            try:
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return False
+
+        self.process.kill()
+        self.process.wait()
+        wait_for(lambda: not any(map(alive, self.started)), "every process to end", seconds=30)
+        self.gate.unlink(missing_ok=True)
+
+
+@pytest.mark.timeout(1200)
+def test_kills_and_signals_lose_nothing_and_leave_no_process(cluster, recipe, tmp_path):
+    run, gates = tmp_path / "run", tmp_path / "gates"
+    gates.mkdir()
+    reward = f"{{function: '{support.REWARDS}:gated', args: {{gates: '{gates}'}}}}"
+    overrides = [f"rl.reward={reward}", "reward.timeout_s=300", "rl.max_steps=12"]
+    overrides += [
+        "rl.save_every=2",
+        "rl.keep_model_last=1",
+        "trainer.workers=2",
+        "rollout.workers=1",
+    ]
+    arguments = [recipe, *overrides]
+    unbroken = cosmos_ray.train(recipe, [*overrides, f"job.output_dir={tmp_path}/unbroken"])
+
+    def latest():
+        return int((run / "checkpoints" / "latest_checkpoint.txt").read_text()[5:])
+
+    with Launch(arguments, gates, gate=6) as launch:  # SIGKILL in a step
+        launch.until_gate()
+    assert latest() in (2, 4)
+
+    saving = run / "checkpoints" / "iter_000006"
+    with Launch(arguments, gates, gate=6) as launch:  # SIGKILL in a save
+        (gates / "6.reached").unlink()
+        (gates / "7").touch()  # the save cannot be committed before step 7 ends
+        launch.until_gate()
+        launch.gate.unlink()
+        launch.until(lambda: any(saving.glob("trainer/*.distcp")))
+    (gates / "7").unlink()
+    assert latest() == 4 and saving.is_dir() and not (saving / "manifest.json").exists()
+
+    for step, number in ((9, signal.SIGINT), (11, signal.SIGTERM)):
+        with Launch(arguments, gates, gate=step) as launch:
+            launch.until_gate()
+            os.killpg(launch.process.pid, number)  # as a terminal, Slurm or `timeout` does
+            launch.until(lambda: "Saving after this step" in launch.log.read_text())
+            time.sleep(1)
+            launch.gate.unlink()
+            assert launch.process.wait(120) == 0
+        assert latest() == step and f"Stopped after step {step}" in launch.log.read_text()
+
+    assert cosmos_ray.train(recipe, overrides).finished
+    support.assert_same_weights(run, unbroken.output_dir)
+    assert [step["step"] for step in support.records(run / "metrics.jsonl")] == list(range(1, 13))
+    assert support.records(run / "samples.jsonl") == support.records(
+        unbroken.output_dir / "samples.jsonl"
+    )

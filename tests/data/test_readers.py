@@ -1,0 +1,115 @@
+import csv
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cosmos_ray.config.sections import DataSettings
+from cosmos_ray.data import readers
+from cosmos_ray.data.examples import read_examples
+from cosmos_ray.errors import UserError
+
+ROWS = [{"prompt": 'Café, "1"; 2\n+ 2?', "answer": "04"}, {"prompt": "b", "answer": "5"}]
+EXPECTED = [(row["prompt"], row["answer"]) for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def as_csv(rows, delimiter=",", header=("prompt", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def read(path, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    examples = read_examples([path], DataSettings(path=str(path), **settings))
+    return [(example.prompt, example.reference) for example in examples]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.JSONL", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").rstrip()),
+        ("a.jsonl", JSONL.replace("\n", "\r")),
+        ("a.jsonl", JSONL.encode("utf-16")),
+        ("a.jsonl", JSONL.replace('"prompt"', '"Prompt "').replace('"answer"', '"ANSWER"')),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.json", JSONL),
+        ("a.json", "\ufeff" + json.dumps(ROWS)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.csv", as_csv(ROWS)),
+        ("a.csv", "\ufeffsep=;\r\n" + as_csv(ROWS, ";") + ";\r\n\r\n"),
+        ("a.csv", "Sums for class 3,\n\n" + as_csv(ROWS, header=(" Prompt", "Answer "))),
+        ("a.csv", as_csv(ROWS[:1]) + as_csv(ROWS[1:])),
+        ("a.csv", as_csv(ROWS, "\t").encode("utf-16")),
+        ("a.tsv", as_csv(ROWS, "\t")),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content):
+    assert read(tmp_path / name, content) == EXPECTED
+
+
+def test_parquet_and_chats(tmp_path):
+    chat = [{"role": "user", "content": "hi"}]
+    table = pyarrow.Table.from_pylist([{"prompt": chat, "answer": 0}])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [(chat, 0)]
+    assert read(tmp_path / "a.csv", as_csv([{"p": json.dumps(chat), "a": "0"}])) == [(chat, "0")]
+    parts = [{"Role": "User", "content": [{"type": "text", "text": "hi"}]}]
+    assert read(tmp_path / "a.jsonl", json.dumps({"prompt": parts})) == [(chat, None)]
+
+
+def test_a_legacy_encoding_is_read_only_when_named(tmp_path):
+    with pytest.raises(UserError, match=r"line 2: not utf-8.*data.encoding"):
+        read(tmp_path / "a.csv", as_csv(ROWS).encode("cp1252"))
+    assert read(tmp_path / "a.csv", encoding="cp1252") == EXPECTED
+
+
+CELL = st.text('ab,;"\t|\n é\u2028', min_size=1).map(lambda text: f"x{text}x")
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_any_text_survives_csv_and_jsonl(tmp_path_factory, pairs, delimiter):
+    folder, rows = tmp_path_factory.getbasetemp(), [{"prompt": p, "answer": a} for p, a in pairs]
+    assert read(folder / "any.csv", as_csv(rows, delimiter)) == pairs
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    assert read(folder / "any.jsonl", lines) == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"prompt": "cut', "line 4: not valid JSON"),
+        (
+            "a.jsonl",
+            '{"question": "q"}',
+            "line 1: nothing in the column 'prompt'; the row has question",
+        ),
+        ("a.jsonl", '{"prompt": " "}', "line 1: nothing in the column"),
+        ("a.jsonl", '{"prompt": 5}', "must be text or a list of messages"),
+        ("a.jsonl", '{"prompt": [{"from": "human"}]}', "needs a `role`"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"image": 1}]}]}', "must be text"),
+        ("a.jsonl", JSONL + "7", "line 3: a row must be an object"),
+        ("a.jsonl", '{"prompt": "p", "x": ' + "[" * 40 + "]" * 40 + "}", "deeper than 32"),
+        ("a.jsonl", '{"x": ' + "[" * 9000, "nested too deeply"),
+        ("a.jsonl", "x" * 10_001, "line 1: over 10000 characters"),
+        ("a.json", '[\n{"prompt": "p"},\n]', "line 3: not valid JSON"),
+        ("a.csv", "prompt,answer\n1,2\nwhat, then,3\n", "line 3: 3 cells under 2 columns"),
+        ("a.csv", 'prompt,answer\n"open,2\nb,3\n', "line 2: not valid CSV"),
+        ("a.csv", "question,answer\n", "no header with the column 'prompt'"),
+        ("a.csv", "prompt,Prompt\n", "two columns have one name"),
+        ("a.parquet", "text", "not valid Parquet"),
+        ("a.xlsx", "text", "unknown kind of data file"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 10_000)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path / name, content)

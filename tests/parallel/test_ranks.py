@@ -1,0 +1,104 @@
+"""Two ranks and two engines, as real actors over gloo."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from cosmos_ray.algorithms.policy_loss import LogprobProbe, PolicyLossSettings, PolicyObjective
+from cosmos_ray.config.sections import Sampling
+from cosmos_ray.parallel.sharding import local, whole
+from tests import support
+from tests.support import gradients_of, in_actors
+
+pytestmark = pytest.mark.ray
+OBJECTIVE = PolicyObjective(PolicyLossSettings(sampler_ratio_cap=None), Sampling())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    # An odd width makes the shards uneven.
+    return support.write_model(tmp_path_factory.mktemp("uneven"), "qwen3", intermediate_size=91)
+
+
+@pytest.fixture(scope="module")
+def team(cluster, folder, tmp_path_factory):
+    recipe = support.write_recipe(tmp_path_factory.mktemp("ranks"), folder)
+    overrides = ["trainer.workers=2", "trainer.micro_batch_tokens=48", "rl.kl_beta=0.1"]
+    overrides += ["trainer.activation_checkpointing=true", "reward.workers=2"]
+    with support.started_team(recipe, *overrides, on_ray=True) as (team, _):
+        yield team
+
+
+def whole_weights(worker):
+    return {n: whole(p.detach()) for n, p in worker.model.library.named_parameters()}
+
+
+def test_each_rank_holds_only_its_shard_and_ties_survive(team, folder):
+    def inspect(worker):
+        library = worker.model.library
+        tied = library.lm_head.weight is library.model.embed_tokens.weight
+        return tied, sum(local(p).numel() for p in library.parameters())
+
+    total = AutoModelForCausalLM.from_pretrained(folder).num_parameters()
+    (first_tied, first), (second_tied, second) = in_actors(team.trainer(), inspect)
+    assert first_tied and second_tied  # pitfall 22
+    assert first + second == total and first < 0.51 * total
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[[1, 9, 4, 4], [30, 2, 2, 17], [3, 3, 3, 3]], [[90], [1], [1, 2]], [[40], [40], [40]], [[7]]],
+    ids=["uneven", "skewed", "three packs", "one rank empty"],
+)
+def test_pitfall_1_and_24_two_ranks_give_one_ranks_gradients(team, folder, lengths):
+    batch, alone = support.random_batch(lengths), support.local_trainer(folder)
+    expected = alone.backward(batch, OBJECTIVE)
+    assert team.trainer().backward(batch, OBJECTIVE) == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    shared = in_actors(team.trainer(), gradients_of)[0]
+    in_actors(team.trainer(), lambda worker: worker.optimizer.clear_gradients())
+    torch.testing.assert_close(shared, gradients_of(alone), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(shared, support.stock_gradients(folder, batch), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[[5]], [[5, 30], [30, 3]]])
+def test_the_sharded_reference_scores_as_the_stock_model(team, folder, lengths):
+    batch = team.trainer("reference").infer(
+        support.random_batch(lengths), LogprobProbe("own", Sampling())
+    )
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    for fields in batch.fetch(batch.rows).values():
+        torch.testing.assert_close(
+            torch.tensor(fields["own"]), support.stock_logprobs(stock, fields)
+        )
+
+
+def test_work_split_over_engines_and_scorers_comes_back_in_order(team, folder, tmp_path):
+    prompts = support.prompts("1+1=", "22+2=", "3=")
+    with support.started_team(support.write_recipe(tmp_path, folder)) as (alone, _):
+        batches = [
+            each.reward().score(each.rollout().generate(prompts, Sampling(max_tokens=6), 4, 7), 1)[
+                0
+            ]
+            for each in (alone, team)
+        ]
+    assert batches[0].rows == batches[1].rows
+    assert [len(handle.ids) for handle in batches[1].handles] == [8, 4]
+
+
+def test_two_ranks_update_as_one_and_both_engines_receive_all_of_it(team, folder):
+    batch = support.random_batch([[4, 9], [6, 2]])
+    alone = support.local_trainer(folder, lr=0.003)
+    alone.backward(batch, OBJECTIVE)
+    team.trainer().backward(batch, OBJECTIVE)
+    norms = [trainer.step(1)["train/grad_norm"] for trainer in (alone, team.trainer())]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5) and norms[0] > 1  # so it is clipped
+    trained = in_actors(team.trainer(), whole_weights)[0]
+    start = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    assert not any(torch.equal(trained[name], start[name]) for name in trained)
+
+    team.publish(1)
+    engines = in_actors(team.rollout(), lambda worker: worker.engine._model.state_dict())
+    assert len(engines) == 2
+    trained["lm_head.weight"] = trained["model.embed_tokens.weight"]
+    for received in engines:
+        torch.testing.assert_close(dict(received), trained, rtol=0, atol=0)

@@ -47,7 +47,7 @@ def _write_weights(source: Path, folder: Path, dtype: torch.dtype) -> None:
         files[-1][key] = plan
         room -= plan.nbytes
 
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, planned in enumerate(files, 1):
         name = f"model-{number:05d}-of-{len(files):05d}" if len(files) > 1 else "model"
         tensors = {key: torch.empty_like(plan, device="cpu") for key, plan in planned.items()}

@@ -44,7 +44,7 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         for key, text in pairs:
             if key not in chosen:
                 _override(config, key, text)
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        return _plain(config, resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
         raise UserError(f"{path}: {' '.join(reason.split())}") from error
@@ -132,8 +132,12 @@ def _split(override: str) -> tuple[str, str]:
 def _override(config: DictConfig, key: str, text: str) -> None:
     """As in Hydra, a mapping merges into a mapping, and any other value replaces the old one."""
     value = _parse_value(key, text)
-    both = (value, OmegaConf.select(config, key, throw_on_resolution_failure=False))
-    OmegaConf.update(config, key, value, merge=all(map(OmegaConf.is_dict, both)))
+    old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    OmegaConf.update(config, key, value, merge=isinstance(value, dict) and OmegaConf.is_dict(old))
+
+
+def _plain(config: DictConfig, resolve: bool = False) -> Any:
+    return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -143,7 +147,7 @@ def _parse_value(key: str, text: str) -> Any:
     untyped = "args." in key
     if untyped or text.startswith(("[", "{", "'", '"')):
         try:
-            return OmegaConf.from_dotlist([f"value={text}"])._get_node("value")
+            return _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
         except (yaml.YAMLError, RecursionError) as error:
             raise UserError(
                 f"{key}: {text} is not a valid list or mapping. Quote it if it is text."

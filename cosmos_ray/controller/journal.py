@@ -83,7 +83,9 @@ class Journal:
             self._wandb.log(self.last)
 
     def show(self, step: int, split: str, transcripts: Sequence[Transcript]) -> None:
-        records = [{"step": step, "split": split} | asdict(each) for each in transcripts]
+        records: list[dict[str, Any]] = [
+            {"step": step, "split": split} | asdict(each) for each in transcripts
+        ]
         for record in records:
             record["reward"] = record["reward"] if math.isfinite(record["reward"]) else None
         self._append(SAMPLES, records)

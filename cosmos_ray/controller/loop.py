@@ -101,7 +101,7 @@ class Loop:
         rows, size = self._plan.data.validation, self._rl.validation.batch_size
         assert rows is not None
         chunks = [range(at, min(at + size, len(rows))) for at in range(0, len(rows), size)]
-        parts = []
+        parts: list[Metrics] = []
         with self._team.clock.time("validation"):
             for chunk in chunks:
                 self._progress.doing(f"validating: {chunk.start}/{len(rows)} rows done")

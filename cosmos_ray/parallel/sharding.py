@@ -16,7 +16,7 @@ from cosmos_ray.protocols.model import Model
 
 def checkpoint_activations(model: Model) -> None:
     for block in model.blocks():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def shard(model: Model, world: World, compute: torch.dtype) -> None:

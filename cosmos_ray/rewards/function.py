@@ -37,7 +37,7 @@ class RewardFunction:
                 f"rl.reward: {name} is not built in.{did_you_mean(name, BUILTIN)} Choose from "
                 f"{', '.join(BUILTIN)}, or write FILE.py:NAME or MODULE:NAME."
             )
-        self._function = BUILTIN.get(name) or load_object(name, "rl.reward")
+        self._function: Any = BUILTIN.get(name) or load_object(name, "rl.reward")
         if not callable(self._function) or inspect.isclass(self._function):
             raise UserError(f"rl.reward: {name} is not a function.")
         parameters = inspect.signature(self._function).parameters.values()

@@ -65,7 +65,7 @@ class LanguageModel(nn.Module):
     def compile_blocks(self) -> None:
         if self.packs_rows:
             for block in self.blocks():
-                block.forward = compile_for_any_length(block.forward, _block_lengths)  # type: ignore[method-assign]
+                block.forward = compile_for_any_length(block.forward, _block_lengths)
             self._scorer = compile_for_any_length(
                 score_hidden, lambda hidden, _, targets, *rest: [(hidden, 0), (targets, 0)]
             )

@@ -8,6 +8,11 @@ from typing import Any
 # A minus after a digit or bracket subtracts; commas must separate thousands.
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _MARKED = re.compile(rf"####[\s$*]*({_NUMBER})")
+# A sign, currency or unit may stand around an answer; `(7)`, `7-` and `#DIV/0!` are not guessed at.
+_ANSWER = re.compile(
+    rf"\+?(?P<sign>-(?=[$€£]))?[$€£]?\s?(?P<number>{_NUMBER}(?:[eE][+-]?\d+)?)"
+    r"(?:\s?[%€]|\s[^\W\d]+)?\.?"
+)
 _THINK_THEN_ANSWER = r"\A\s*<think>.*?</think>\s*<answer>.*?</answer>\s*\Z"
 
 
@@ -72,13 +77,13 @@ BUILTIN: dict[str, Callable[..., float]] = {
 def _expected_number(reference: Any) -> Decimal:
     if isinstance(reference, int | float):
         return Decimal(str(reference))
-    numbers = re.findall(_NUMBER, str(reference).rpartition("####")[2].replace("\u2212", "-"))
-    if len(numbers) != 1:
+    found = _ANSWER.fullmatch(str(reference).rpartition("####")[2].replace("\u2212", "-").strip())
+    if found is None:
         raise ValueError(
             f"the answer {str(reference)[-60:]!r} must be one number (such as 1,234.5), or end "
             "in `#### NUMBER`"
         )
-    return _value(numbers[0])
+    return _value(found["number"]) * (-1 if found["sign"] else 1)
 
 
 def _value(number: str) -> Decimal:

@@ -25,6 +25,9 @@ from tests.support import REWARDS
         ("last_number", "42, or 43", "42", 0),
         ("last_number", "4.2", "2", 0),
         ("last_number", "", "42", 0),
+        ("last_number", "-1200", "-$1,200.00", 1),
+        ("last_number", "300", "3E+02", 1),
+        ("last_number", "12", "12 apples.", 1),
         ("math", r"so \boxed{\frac{2}{4}}", "0.5", 1),
         ("math", r"\boxed{(x+1)^2}", r"hence $\boxed{x^2+2x+1}$", 1),
         ("math", r"\boxed{2\sqrt{2}}", r"\sqrt{8}", 1),
@@ -102,7 +105,10 @@ def test_a_reward_file_may_import_its_sibling(tmp_path):
         (f"{REWARDS}", "1", "FILE.py:NAME"),
         ("os.path:basename", "1", "needs a parameter `completion`"),
         ("gsm8k", None, "line 4: the reward gsm8k needs `reference`"),
-        ("gsm8k", "3,5", "line 4.*must be one number"),
+        *(
+            ("gsm8k", text, "line 4.*must be one number")
+            for text in ("3,5", "(7)", "7-", "#DIV/0!")
+        ),
         (f"{REWARDS}:trl_style", "1", "line 4: the reward trl_style needs `answer`"),
     ],
 )

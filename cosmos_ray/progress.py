@@ -1,5 +1,6 @@
 """What a run says to the person watching it."""
 
+import os
 import sys
 import threading
 import time
@@ -28,8 +29,12 @@ class Console:
     def say(self, text: str) -> None:
         self._spoke = time.monotonic()
         encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(text.encode(encoding, "replace").decode(encoding) + "\n")
-        sys.stdout.flush()
+        try:
+            sys.stdout.write(text.encode(encoding, "replace").decode(encoding) + "\n")
+            sys.stdout.flush()
+        except OSError:  # Ctrl-C ended the `tee` too, or the terminal hung up: the run must save
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def doing(self, activity: str) -> None:
         self._activity, self._began = activity, time.monotonic()

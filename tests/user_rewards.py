@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -68,3 +69,9 @@ def gated(completion, trainer_state, gates):
     while gate.exists():
         time.sleep(0.05)
     return digit_share(completion)
+
+
+def waits_for_a_program(completion, pid_file):
+    program = subprocess.Popen(["sleep", "600"])
+    Path(pid_file).write_text(str(program.pid))
+    return program.wait()

@@ -13,4 +13,7 @@ def algorithm_class(name: object) -> type[Algorithm]:
             f"algorithm: set it to one of {', '.join(ALGORITHMS)}, or to FILE.py:CLASS, not "
             f"{name!r}.{did_you_mean(str(name), ALGORITHMS)}"
         )
-    return load_object(ALGORITHMS.get(name.lower(), name), "algorithm")
+    found = load_object(ALGORITHMS.get(name.lower(), name), "algorithm")
+    if not hasattr(found, "recipe_type"):
+        raise UserError(f"algorithm: {name} is not an algorithm's class: it has no recipe_type.")
+    return found

@@ -14,6 +14,7 @@ from cosmos_ray.protocols.batch import Metrics, Row
 from cosmos_ray.protocols.model import MicroBatch, Sums, TokenQuery, TokenScores
 
 MAX_LOG_RATIO, MAX_SEQUENCE_LOG_RATIO = 20.0, 10.0
+STEADY_TOKENS = 16  # the mean gap of fewer tokens is noisy, and gets a wider limit
 
 
 class PolicyLossSettings(Section):
@@ -72,8 +73,11 @@ class PolicyObjective:
         settings = self.settings
         if settings.kl_beta or settings.entropy_coef or not settings.skip_zero_advantage:
             return rows
-        # An engine with broken weights earns equal rewards everywhere: keep a row to expose it.
-        return [row for row in rows if row.advantage and row.trained] or rows[:1]
+        kept = [row for row in rows if row.advantage and row.trained]
+        # An engine with broken weights earns only tied rewards: keep a row of each to expose it.
+        longest = {row.engine: row for row in sorted(rows, key=lambda row: row.cost)}
+        heard = {row.engine for row in kept}
+        return kept + [row for engine, row in longest.items() if engine not in heard]
 
     def inputs(self, micro: MicroBatch) -> TokenQuery:
         entropy = self.settings.entropy_coef > 0
@@ -95,6 +99,7 @@ class PolicyObjective:
             losses = losses * gap.exp().clamp(max=settings.sampler_ratio_cap)
         sums = {
             "tokens": torch.ones_like(gap),
+            **_gaps_by_engine(gap, micro),
             "logprob_gap_mean": gap.abs(),
             "logprob_gap_exp_mean": gap.abs().exp(),
             "clip_frac": clipped * mask,
@@ -111,15 +116,17 @@ class PolicyObjective:
 
     def summarize(self, sums: Metrics) -> Metrics:
         """Means over the tokens computed. Stops the run, before the update, if a sync failed."""
-        tokens = sums["tokens"]
-        means = {name: value / tokens for name, value in sums.items()}
-        if not (gap := means["logprob_gap_mean"]) <= self.settings.max_logprob_gap:
-            raise RunError(
-                f"The sampler's and the trainer's log-probs differ by {gap:.3f} a token, over "
-                f"rl.max_logprob_gap={self.settings.max_logprob_gap}. The engines do not hold "
-                "the trainer's weights, or compute another model."
-            )
-        del means["tokens"], means["loss"]
+        limit, tokens = self.settings.max_logprob_gap, sums["tokens"]
+        for name in [name for name in sums if name.startswith("engine_gap/")]:
+            count = sums[name.replace("gap", "tokens")]
+            gap = sums[name] / count
+            if not gap <= limit * max(STEADY_TOKENS / count, 1) ** 0.5:
+                raise RunError(
+                    f"The log-probs of the trainer and of rollout rank {name.partition('/')[2]} "
+                    f"differ by {gap:.3f} a token, over rl.max_logprob_gap={limit}. That engine "
+                    "does not hold the trainer's weights, or computes another model."
+                )
+        means = {n: total / tokens for n, total in sums.items() if n.endswith(("_mean", "_frac"))}
         means |= {"loss_avg": sums["loss"], "computed_token_count": tokens}
         return {f"train/{name}": value for name, value in means.items()}
 
@@ -145,6 +152,14 @@ def kl_penalty(logprobs: Tensor, reference: Tensor, gradient_limit: float | None
     if gradient_limit:
         slope = slope.clamp(-gradient_limit, gradient_limit)
     return z.expm1() - z + slope * (logprobs - logprobs.detach())
+
+
+def _gaps_by_engine(gap: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
+    engines, values = micro.spread([row.engine for row in micro.rows]), {}
+    for engine in {row.engine for row in micro.rows}:
+        values[f"engine_tokens/{engine}"] = own = (engines == engine).float()
+        values[f"engine_gap/{engine}"] = gap.abs() * own
+    return values
 
 
 def _row_means(values: Tensor, micro: MicroBatch) -> Tensor:

@@ -1,6 +1,7 @@
 """From a checkpoint to safetensors in the model's own layout, one file in memory at a time."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,28 +9,31 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from cosmos_ray.checkpoint.store import Checkpoint
+from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
 from cosmos_ray.checkpoint.tensors import TensorReader, load_tensors
+from cosmos_ray.storage import write_atomically
 
 MAX_FILE_BYTES = 2 * 2**30
 _PREFIX = "model."
 
 
 def export(checkpoint: Checkpoint, target: Path, precision: str | None = None) -> None:
-    """Replace `target`, which is never seen half written."""
+    """Fill `target` once all is written. Of what it held, only an earlier export's files go."""
     precision = precision or checkpoint.manifest.precision
-    source = checkpoint.folder / "trainer"
-    draft, replaced = (target.with_name(f".{target.name}.{tag}") for tag in ("tmp", "old"))
-    for leftover in (draft, replaced):
-        shutil.rmtree(leftover, ignore_errors=True)
+    source, draft = checkpoint.folder / "trainer", target / ".draft"
+    shutil.rmtree(draft, ignore_errors=True)
     shutil.copytree(source / "assets", draft)
-    config = json.loads((draft / "config.json").read_bytes())
-    (draft / "config.json").write_text(json.dumps(config | {"dtype": precision}, indent=2))
-    _write_weights(source, draft, getattr(torch, precision))
-    if target.exists():
-        target.rename(replaced)
-    draft.rename(target)
-    shutil.rmtree(replaced, ignore_errors=True)
+    try:
+        config = json.loads((draft / "config.json").read_bytes())
+        (draft / "config.json").write_text(json.dumps(config | {"dtype": precision}, indent=2))
+        _write_weights(source, draft, getattr(torch, precision))
+        # The record comes last, so an export without one is known to be incomplete.
+        for old in (target / EXPORT_RECORD, *target.glob("model*.safetensors*")):
+            old.unlink(missing_ok=True)
+        shutil.copytree(draft, target, copy_function=os.replace, dirs_exist_ok=True)
+        write_atomically(target / EXPORT_RECORD, json.dumps({"step": checkpoint.manifest.step}))
+    finally:
+        shutil.rmtree(draft)
 
 
 def _write_weights(source: Path, folder: Path, dtype: torch.dtype) -> None:
@@ -54,6 +58,7 @@ def _write_weights(source: Path, folder: Path, dtype: torch.dtype) -> None:
         load_tensors(tensors, source)
         tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
         save_file(tensors, folder / f"{name}.safetensors", metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / f"{name}.safetensors")  # not owner-only
         file_of |= dict.fromkeys(tensors, f"{name}.safetensors")
     if len(files) > 1:
         total = sum(plan.nbytes for planned in files for plan in planned.values())

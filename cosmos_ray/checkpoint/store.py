@@ -11,7 +11,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.storage import checksum, write_atomically
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, EXPORT_RECORD = "manifest.json", "cosmos_ray.json"
 LATEST, BEST = "latest_checkpoint.txt", "best_checkpoint.txt"
 
 
@@ -22,6 +22,7 @@ class Manifest:
     identity: dict[str, Any]  # by key, what must be the same for a resume to mean anything
     precision: str  # what the model computed in, and is exported in
     score: float | None = None  # of this step's validation; higher is better
+    yardstick: str = ""  # stands for the validation rows and rewards behind the score
     checksums: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
@@ -67,7 +68,10 @@ class CheckpointStore:
         return next(reversed(self.complete()), None)
 
     def best(self) -> Checkpoint | None:
-        scored = [found for found in self.complete() if found.manifest.score is not None]
+        """Among those that were validated as the newest was."""
+        complete = self.complete()
+        alike = [c for c in complete if c.manifest.yardstick == complete[-1].manifest.yardstick]
+        scored = [found for found in alike if found.manifest.score is not None]
         return max(scored, key=lambda found: found.manifest.score or 0.0, default=None)
 
     def begin(self, step: int) -> Path:
@@ -81,7 +85,12 @@ class CheckpointStore:
 
     def commit(self, folder: Path, manifest: Manifest, known: dict[Path, str]) -> Checkpoint:
         """`known` has the checksums that the workers took of their own, large files."""
-        files = sorted({*known, *(path for path in folder.rglob("*") if path.is_file())})
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        if unseen := known.keys() - files:
+            raise UserError(
+                f"job.output_dir: a trainer wrote {min(unseen)}, which the controller cannot see. "
+                "Every node must share the run's folder."
+            )
         sums = {str(path.relative_to(folder)): known.get(path) or checksum(path) for path in files}
         text = json.dumps(asdict(manifest) | {"checksums": sums}, indent=1)
         write_atomically(folder / MANIFEST, text + "\n")
@@ -107,6 +116,11 @@ class CheckpointStore:
     def _folders(self) -> list[Path]:
         named = [f for f in self.root.glob("iter_*") if re.fullmatch(r"iter_\d+", f.name)]
         return sorted(named, key=lambda folder: int(folder.name[5:]))
+
+
+def exported_step(folder: Path) -> int | None:
+    path = folder / EXPORT_RECORD
+    return json.loads(path.read_bytes())["step"] if path.is_file() else None
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:

@@ -1,12 +1,12 @@
 """The embedded Ray's own process: starts a node, reports its address, and ends with its parent."""
 
-import contextlib
 import os
 import shutil
 import sys
 
-import psutil
 import ray
+
+from cosmos_ray.processes import kill_descendants
 
 
 def main(dashboard: bool, home: str) -> None:
@@ -24,17 +24,9 @@ def main(dashboard: bool, home: str) -> None:
         replies.close()
         sys.stdin.read()  # returns when the parent closes the pipe, or dies
     finally:
-        _kill_descendants()
+        kill_descendants(os.getpid())
         shutil.rmtree(home, ignore_errors=True)
     os._exit(0)  # Ray's exit hooks would wait for the processes just killed
-
-
-def _kill_descendants() -> None:
-    descendants = psutil.Process().children(recursive=True)
-    for process in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(descendants, timeout=0.5)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """From a recipe and its `key=value` overrides to one plain dictionary, by Hydra."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -100,7 +101,10 @@ def _check_extent(tree: Any) -> None:
 
 
 def _merge_defaults(own: DictConfig, folder: Path, chosen: dict[str, str]) -> DictConfig:
-    defaults = list(own.get("defaults", []))
+    listed = own.get("defaults") or []
+    if isinstance(listed, str | DictConfig | int | float):
+        raise ValueError("`defaults` is a list, such as [/grpo/quickstart, _self_]")
+    defaults = list(listed)
     if "_self_" not in defaults:
         defaults.append("_self_")
     # Choices come last, so that they win over the recipe's own values.
@@ -131,6 +135,10 @@ def _split(override: str) -> tuple[str, str]:
 
 def _override(config: DictConfig, key: str, text: str) -> None:
     """As in Hydra, a mapping merges into a mapping, and any other value replaces the old one."""
+    for parent in itertools.accumulate(key.split(".")[:-1], lambda a, b: f"{a}.{b}"):
+        held = OmegaConf.select(config, parent, throw_on_resolution_failure=False)
+        if held is not None and not OmegaConf.is_config(held):
+            raise UserError(f"{key}: {parent} is {held!r}. Replace it whole: '{parent}={{...}}'.")
     value = _parse_value(key, text)
     old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
     OmegaConf.update(config, key, value, merge=isinstance(value, dict) and OmegaConf.is_dict(old))

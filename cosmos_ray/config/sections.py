@@ -204,6 +204,14 @@ class ValidationSettings(Section):
     data: DataSource = DataSource()
     sampling: ValidationSampling = ValidationSampling()
 
+    @model_validator(mode="after")
+    def _switched_on(self) -> Self:
+        if self.model_fields_set and "enabled" not in self.model_fields_set:
+            raise ValueError(
+                f"{min(self.model_fields_set)} has no effect without rl.validation.enabled=true"
+            )
+        return self
+
 
 class LoopSettings(Section):
     max_steps: PositiveInt = 1000

@@ -44,6 +44,8 @@ def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
     key, value = ".".join(map(str, problem["loc"])), problem["input"]
     if problem["type"] == "extra_forbidden":
+        if "." in str(problem["loc"][-1]):
+            return f"{key}: in YAML, nest each part of a dotted key under the one before."
         if key in _RENAMED:
             return f"{key}: no such key. Use {_RENAMED[key]}."
         while isinstance(value, dict) and value:

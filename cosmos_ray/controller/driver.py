@@ -16,7 +16,7 @@ from cosmos_ray.cluster.group import LocalGroup
 from cosmos_ray.cluster.layout import require_capacity
 from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.sections import Device, Recipe
-from cosmos_ray.controller.folder import export_final, occupy
+from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.journal import METRICS, read_records
 from cosmos_ray.controller.loop import Loop, RunResult
 from cosmos_ray.controller.plan import Plan, algorithm_of, load_recipe, make_plan
@@ -37,7 +37,7 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
     if recipe.job.wandb_mode != "disabled" and not importlib.util.find_spec("wandb"):
         raise UserError("job.wandb_mode needs W&B: run `pip install '.[wandb]'` in the checkout.")
     with _planned(recipe, progress, weights=True) as checked, occupy(checked) as plan:
-        if plan.resume and plan.resume.manifest.step == recipe.rl.max_steps:
+        if plan.complete:
             progress.say("The run is complete. Raise rl.max_steps to go on, or change job.name.")
             records = [{}, *read_records(plan.folder / METRICS)]
             result = RunResult(plan.folder, records[-1], recipe.rl.max_steps, finished=True)
@@ -46,7 +46,8 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
         if result.finished:
             export_final(plan, progress)
         else:
-            progress.say(f"Stopped after step {result.step}. The same command resumes the run.")
+            how = "" if recipe.rl.resume == "auto" else ", with rl.resume=auto,"
+            progress.say(f"Stopped after step {result.step}. The same command{how} resumes it.")
     return result
 
 
@@ -107,6 +108,7 @@ def on_ray(plan: Plan, progress: Progress) -> RunResult:
 def _planned(recipe: Recipe, progress: Progress, weights: bool) -> Iterator[Plan]:
     with tempfile.TemporaryDirectory(prefix="cosmos-ray-") as scratch:
         plan = make_plan(recipe, Path(scratch, "rows.jsonl"), progress, weights)
+        check_folder(plan, progress)
         progress.say(f"rows: {len(plan.data.training)}")
         if plan.data.validation:
             progress.say(f"validation: {len(plan.data.validation)} rows")
@@ -142,8 +144,10 @@ def _stop_on_signals() -> Iterator[threading.Event]:
         stop.set()
 
     main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if main_thread else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handle) for number in numbers if main_thread}
     try:
         yield stop
     finally:

@@ -1,42 +1,63 @@
 """A run's folder, as the driver handles it before and after the loop."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import filelock
 import yaml
 
-from cosmos_ray.checkpoint.store import CheckpointStore
+from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
 from cosmos_ray.config.sections import Recipe
-from cosmos_ray.controller.plan import Plan
+from cosmos_ray.controller.plan import RESOLVED, Plan
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import write_atomically
 
-RESOLVED = "config_resolved.yaml"
 _OUTPUTS = ("metrics.jsonl", "samples.jsonl", "export", "checkpoints")
+# Where a run happens, not what it computes. Model and data are compared by their contents.
+_INCIDENTAL = ("about.", "job.", "cluster.", "model.", "data.path", "rl.resume")
+
+
+def check_folder(plan: Plan, progress: Progress) -> None:
+    """Refuse to write over anything that this run could not make again."""
+    folder = plan.folder
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"job.output_dir: {existing} is not a folder that can be written to.")
+    remedy = "Choose another job.name or job.output_dir."
+    if not (folder / RESOLVED).is_file():
+        if foreign := [name for name in _OUTPUTS if (folder / name).exists()]:
+            raise UserError(
+                f"job.output_dir: {folder} is not a run, yet has {foreign[0]}. {remedy}"
+            )
+    elif not CheckpointStore(folder).latest():
+        if (folder / "export").exists() and not plan.complete:
+            raise UserError(
+                f"job.output_dir: {folder} has a trained model, and no checkpoint to go on "
+                f"from. {remedy}"
+            )
+    elif changed := ", ".join(_changed_keys(plan)):
+        if plan.complete:
+            raise UserError(
+                f"The run in {folder} is complete, and had other values of {changed}. {remedy}"
+            )
+        progress.say(f"changed since the run last started: {changed}")
 
 
 @contextmanager
 def occupy(plan: Plan) -> Iterator[Plan]:
     """Lock the folder, record the recipe, and put the checked rows where every actor sees them."""
     folder = plan.folder
-    if not (folder / RESOLVED).is_file() and (
-        foreign := [n for n in _OUTPUTS if (folder / n).exists()]
-    ):
-        raise UserError(
-            f"job.output_dir: {folder} is not a run, yet has a {foreign[0]}. Choose another folder."
-        )
     lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(f"job.output_dir: another run is using {folder}.") from None
-    except OSError as error:
-        raise UserError(f"job.output_dir: cannot write to {folder}: {error}") from None
     rows = folder / ".rows.jsonl"
     try:
         latest = CheckpointStore(folder).latest()
@@ -56,17 +77,36 @@ def occupy(plan: Plan) -> Iterator[Plan]:
 
 
 def export_final(plan: Plan, progress: Progress) -> None:
-    """Write `export/` from the last step's checkpoint."""
+    """Write `export/` from the last step's checkpoint, unless it is there already."""
     from cosmos_ray.checkpoint.export import export
 
-    final = CheckpointStore(plan.folder).latest() or plan.resume
-    if final and final.manifest.step == plan.recipe.rl.max_steps:
+    final, target = CheckpointStore(plan.folder).latest() or plan.resume, plan.folder / "export"
+    if final and final.manifest.step == plan.recipe.rl.max_steps != exported_step(target):
         progress.doing("exporting")
-        export(final, plan.folder / "export")
-        progress.say(f"exported {plan.folder / 'export'}")
+        export(final, target)
+        progress.say(f"exported {target}")
 
 
 def _as_yaml(recipe: Recipe) -> str:
     """A recipe in its own right: `${` in a user's text is escaped, so that it stays text."""
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     return text.replace("${", "\\${")
+
+
+def _changed_keys(plan: Plan) -> list[str]:
+    try:
+        before = dict(_flatten(yaml.safe_load((plan.folder / RESOLVED).read_bytes())))
+    except yaml.YAMLError as error:
+        raise UserError(f"{plan.folder / RESOLVED} is damaged: {error}") from None
+    now = _flatten(yaml.safe_load(_as_yaml(plan.recipe)))
+    return [
+        k for k, value in now if before.get(k, value) != value and not k.startswith(_INCIDENTAL)
+    ]
+
+
+def _flatten(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict):
+        for name, child in tree.items():
+            yield from _flatten(child, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, tree

@@ -51,7 +51,7 @@ class Loop:
                 for learner in team.learners():
                     learner.on_all("restore", plan.resume.folder / learner.name)
             team.publish(self._step)
-            saver = Saver(plan.folder, team.learners(), self._rl, self._progress)
+            saver = Saver(plan, team.learners(), self._progress)
             resumed_step = self._step if plan.resume else None
             with Journal(plan.recipe, resumed_step, self._progress) as journal:
                 try:
@@ -63,17 +63,18 @@ class Loop:
 
     def _train(self, batches: Iterator[Batch], journal: Journal, saver: Saver) -> None:
         rl, validation = self._rl, self._rl.validation
-        if validation.enabled and validation.before_training and self._step == 0:
-            journal.log(0, self._validate(journal))
+        before = validation.enabled and validation.before_training and self._step == 0
+        if before and (metrics := self._validate(journal)):
+            journal.log(0, metrics)
         while self._step < rl.max_steps and not self._stop.is_set():
             self._step += 1
             metrics = self._take_step(batches, journal)
+            saver.commit(wait=False)
             last = self._step == rl.max_steps
             periodic = validation.every_steps and self._step % validation.every_steps == 0
             if validation.enabled and (last or periodic):
                 metrics |= self._validate(journal)
             journal.log(self._step, metrics)
-            saver.commit(wait=False)
             score = self._score(metrics)
             if saver.is_due(self._step, score) or (last and rl.save_final):
                 saver.begin(self._manifest(score))
@@ -104,6 +105,8 @@ class Loop:
         parts: list[Metrics] = []
         with self._team.clock.time("validation"):
             for chunk in chunks:
+                if self._stop.is_set() and self._step < self._rl.max_steps:
+                    return {}  # whoever sent the signal may not wait for the rest
                 self._progress.doing(f"validating: {chunk.start}/{len(rows)} rows done")
                 batch, metrics = self._algorithm.validate(
                     self._team, rows.batch(chunk, chunk), self._step
@@ -136,5 +139,7 @@ class Loop:
         return value if value is None or goal.higher_is_better else -value
 
     def _manifest(self, score: float | None) -> Manifest:
-        precision = self._plan.recipe.trainer.precision(self._device)
-        return Manifest(self._step, self._rows_seen, self._plan.identity, precision, score)
+        plan, precision = self._plan, self._plan.recipe.trainer.precision(self._device)
+        return Manifest(
+            self._step, self._rows_seen, plan.identity, precision, score, plan.yardstick
+        )

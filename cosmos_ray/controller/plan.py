@@ -1,27 +1,28 @@
 """All that can be checked and decided before Ray starts or a weight is loaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cosmos_ray.algorithms import algorithm_class
 from cosmos_ray.checkpoint.resume import resume_point
-from cosmos_ray.checkpoint.store import Checkpoint
+from cosmos_ray.checkpoint.store import Checkpoint, CheckpointStore, exported_step
 from cosmos_ray.config.compose import compose
-from cosmos_ray.config.sections import Recipe
+from cosmos_ray.config.sections import ModelSettings, Recipe
 from cosmos_ray.config.validate import validate
+from cosmos_ray.controller.row_check import RowCheck
 from cosmos_ray.data.dataset import Dataset, load_dataset
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.source import fingerprint, model_folder, pin
+from cosmos_ray.models.source import fingerprint, is_local, model_folder, pin
 from cosmos_ray.plugins import anchor
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.algorithm import Algorithm
-from cosmos_ray.protocols.batch import Example
-from cosmos_ray.protocols.roles import RewardSpec, RolloutSpec
-from cosmos_ray.rewards.function import RewardFunction
+from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec
+from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.storage import local_path
 
+RESOLVED = "config_resolved.yaml"
 # Besides the model and the rows themselves, these decide what a saved position in the data means.
 _ORDER_KEYS = ("prompt_column", "response_column", "shuffle")
 
@@ -31,7 +32,12 @@ class Plan:
     recipe: Recipe
     data: Dataset
     identity: dict[str, Any]
+    yardstick: str  # validation scores compare only where this is the same
     resume: Checkpoint | None
+
+    @property
+    def complete(self) -> bool:
+        return self.resume is not None and self.resume.manifest.step == self.recipe.rl.max_steps
 
     @property
     def folder(self) -> Path:
@@ -56,16 +62,17 @@ def algorithm_of(recipe: Recipe) -> Algorithm:
 def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = True) -> Plan:
     """Checked rows are written to `spool`. Without `weights`, none are downloaded or read."""
     progress.doing(f"fetching {recipe.model.path}")
-    folder = model_folder(recipe.model, weights=False)
-    data = load_dataset(
-        recipe.data, recipe.rl.validation, _row_check(recipe, folder), spool, progress
-    )
+    model, specs = _exported_model(recipe.model), list(algorithm_of(recipe).roles().values())
+    folder = model_folder(model, weights=False)
+    check = RowCheck(specs, recipe.data, folder)
+    data = load_dataset(recipe.data, recipe.rl.validation, check.fits, spool, progress)
+    check.finish(progress)
     identity = {"algorithm": recipe.algorithm.rpartition(":")[2].lower(), "rl.seed": recipe.rl.seed}
     identity |= {f"data.{key}": getattr(recipe.data, key) for key in _ORDER_KEYS} | data.identity
     if weights:
         progress.doing(f"fetching the weights of {recipe.model.path}")
-        folder = model_folder(recipe.model)
-    if weights or any(folder.glob("*.safetensors")):
+        folder = model_folder(model)
+    if weights or is_local(model) or any(folder.glob("*.safetensors")):
         identity["model.path"] = fingerprint(folder)
     resume = resume_point(Path(recipe.job.output_dir), recipe.rl.resume, identity)
     if resume and resume.manifest.step > recipe.rl.max_steps:
@@ -76,41 +83,32 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
     if resume and weights:
         progress.doing(f"verifying {resume.folder}")
         resume.verify()
-    return Plan(
-        recipe.model_copy(update={"model": pin(recipe.model, folder)}), data, identity, resume
-    )
+    pinned = recipe.model_copy(update={"model": pin(model, folder)})
+    return Plan(pinned, data, identity, _yardstick(recipe, specs, data), resume)
 
 
-def _row_check(recipe: Recipe, folder: Path) -> Callable[[Example], bool]:
-    """Each role's demands on a row."""
-    from cosmos_ray.models.language.tokenizer import Tokenizer
+def _exported_model(model: ModelSettings) -> ModelSettings:
+    """A run's folder stands for its export."""
+    run = local_path(model.path, "model.path")
+    if not (run / RESOLVED).is_file():
+        return model
+    step, latest = exported_step(run / "export"), CheckpointStore(run).latest()
+    if step is None or (latest and latest.manifest.step > step):
+        raise UserError(
+            f"model.path: the run {model.path} has no export of its latest step. Finish it, or "
+            f"run `cosmos-ray export {model.path} -o DIR` and name DIR."
+        )
+    return model.model_copy(update={"path": str(run / "export")})
 
-    specs = algorithm_of(recipe).roles().values()
-    rewards = [RewardFunction(t) for s in specs if isinstance(s, RewardSpec) for t in s.terms]
-    rollouts = [spec.settings for spec in specs if isinstance(spec, RolloutSpec)]
-    tokenizer = Tokenizer(folder, recipe.data.chat_template, recipe.data.system_prompt)
-    for rollout in rollouts:
-        for key in ("logit_bias", "stop_token_ids"):
-            if (token := max(getattr(rollout, key), default=0)) >= tokenizer.vocab_size:
-                raise UserError(f"rollout.{key}: the model has no token {token}.")
 
-    def fits(example: Example) -> bool:
-        for reward in rewards:
-            reward.check(example)
-        for rollout in rollouts:
-            if not (length := len(tokenizer.encode(example))):
-                raise UserError(f"{example.origin}: the prompt has no tokens.")
-            if length + rollout.max_tokens > rollout.max_model_len:
-                if recipe.data.overlong == "skip":
-                    return False
-                raise UserError(
-                    f"{example.origin}: the prompt's {length} tokens and rollout.max_tokens="
-                    f"{rollout.max_tokens} exceed rollout.max_model_len={rollout.max_model_len}. "
-                    "Raise that, or set data.overlong=skip."
-                )
-        return True
-
-    return fits
+def _yardstick(recipe: Recipe, specs: list[RoleSpec], data: Dataset) -> str:
+    validation = recipe.rl.validation
+    parts: list[Any] = [data.validation_fingerprint, validation.sampling, validation.seed]
+    parts += [
+        (t.label, t.weight, t.args) for s in specs if isinstance(s, RewardSpec) for t in s.terms
+    ]
+    parts += [spec.settings.max_tokens for spec in specs if isinstance(spec, RolloutSpec)]
+    return f"{seed_for(repr(parts)):x}"
 
 
 def _anchor_functions(values: Any) -> Any:

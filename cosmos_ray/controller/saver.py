@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from cosmos_ray.checkpoint.store import CheckpointStore, Manifest
-from cosmos_ray.config.sections import LoopSettings
+from cosmos_ray.controller.plan import Plan
 from cosmos_ray.controller.roles import TrainerRole
 from cosmos_ray.errors import RunError
 from cosmos_ray.progress import Progress
@@ -14,16 +14,16 @@ RESCUE_TIMEOUT_S = 120.0
 
 
 class Saver:
-    def __init__(
-        self, run: Path, learners: list[TrainerRole], settings: LoopSettings, progress: Progress
-    ) -> None:
-        self.store = CheckpointStore(run)
-        self._learners, self._settings, self._progress = learners, settings, progress
+    def __init__(self, plan: Plan, learners: list[TrainerRole], progress: Progress) -> None:
+        self.store = CheckpointStore(plan.folder)
+        self._learners, self._settings, self._progress = learners, plan.recipe.rl, progress
         self._pending: tuple[Path, Manifest] | None = None
         self.store.update_pointers()  # a run may have died between a manifest and its pointer
         latest, best = self.store.latest(), self.store.best()
         self.last_step = latest.manifest.step if latest else 0
-        self._best_score = best.manifest.score if best else None
+        self._best_score = (
+            best.manifest.score if best and best.manifest.yardstick == plan.yardstick else None
+        )
 
     def is_due(self, step: int, score: float | None) -> bool:
         every = self._settings.save_every

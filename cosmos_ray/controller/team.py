@@ -1,6 +1,7 @@
 """All the roles of a run: what they reserve, starting them side by side, and weight publishing."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from cosmos_ray.cluster.group import GroupFactory
@@ -35,6 +36,7 @@ class Team:
         self.clock = Clock()
         self._specs, self._recipe, self._stream, self._progress = specs, recipe, stream, progress
         self._roles: dict[str, Role] = {}
+        self._litter: list[Path] = []
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +44,8 @@ class Team:
     def __exit__(self, *_: object) -> None:
         for role in self._roles.values():
             role.group.close()
+        for path in self._litter:
+            path.unlink(missing_ok=True)
 
     def start(self, new_group: GroupFactory, device: Device) -> None:
         self._progress.doing("starting the actors")
@@ -52,7 +56,10 @@ class Team:
                 f"loading the {trainer.name}" + " and compiling" * (device != "cpu")
             )
             started.pop(trainer.name)()
-            trainer.on_all("load", trainer.on_all("host_rendezvous")[0])
+            rendezvous = trainer.on_all("host_rendezvous")[0]
+            if rendezvous.file:
+                self._litter.append(Path(rendezvous.file))
+            trainer.on_all("load", rendezvous)
         for name, wait in started.items():
             self._progress.doing(f"starting the {name} workers")
             wait()
@@ -105,7 +112,7 @@ class Team:
         self._roles[name] = RewardRole(
             name, group, self.clock, self._progress, recipe.rl.log_samples
         )
-        return (spec,)
+        return spec, recipe.rl.max_steps
 
     def _all(self, kind: type[R]) -> list[R]:
         return [role for role in self._roles.values() if isinstance(role, kind)]

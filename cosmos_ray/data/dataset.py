@@ -22,6 +22,7 @@ MAX_HELD_OUT = 256
 class Dataset:
     training: RowSet
     validation: RowSet | None
+    validation_fingerprint: str
     identity: dict[str, Any]  # what fixes the training rows, by key
 
 
@@ -47,6 +48,9 @@ def load_dataset(
                 else:
                     skipped += 1
 
+        if len(files) > 1:
+            names = ", ".join(path.name for path in files[:6]) + ", ..." * (len(files) > 6)
+            progress.say(f"{key}: reading {len(files)} files: {names}")
         indexed = append_rows(kept(), spool)
         if skipped:
             progress.say(f"{key}: left out {skipped} overlong rows")
@@ -57,13 +61,13 @@ def load_dataset(
     progress.doing("finding the data")
     files = training_files(settings)
     training, skipped = index(files, "data.path")
-    rows, held_out = training.rows, None
+    rows, held_out, source = training.rows, None, training
     if validation.enabled and (others := validation_files(validation.data, settings)):
         if same := {path.resolve() for path in files} & {path.resolve() for path in others}:
             raise UserError(f"rl.validation.data: {min(same)} is training data. Name other rows.")
         separate, _ = index(others, "rl.validation.data")
         chosen = np.arange(len(separate.rows))[: validation.max_samples]
-        held_out = separate.rows.take(chosen)
+        held_out, source = separate.rows.take(chosen), separate
         if seen := np.isin(separate.prompts[chosen], training.prompts).sum():
             progress.say(f"warning: {seen} validation prompts are in the training data too")
     elif validation.enabled:
@@ -74,7 +78,7 @@ def load_dataset(
         "data.overlong": f"leaving out {skipped} rows",
         "rl.validation": f"holding out {len(training.rows) - len(rows)} training rows",
     }
-    return Dataset(rows, held_out, identity)
+    return Dataset(rows, held_out, f"{source.fingerprint}-{len(held_out or ())}", identity)
 
 
 def _hold_out(indexed: Indexed, at_most: int) -> tuple[RowSet, RowSet]:

@@ -3,16 +3,18 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.sections import DataSettings
-from cosmos_ray.data.readers import column_key, read_records
+from cosmos_ray.data.readers import read_records
 from cosmos_ray.errors import UserError
-from cosmos_ray.protocols.batch import Example, Messages
+from cosmos_ray.protocols.batch import Example, Messages, column_key
 
 MAX_DEPTH = 32
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -38,6 +40,8 @@ def _example(record: Any, origin: str, settings: DataSettings) -> Example:
             f"{origin}: nothing in the column {settings.prompt_column!r}; the row has "
             f"{', '.join(record) or 'no columns'}. Fill it in, or set data.prompt_column."
         )
+    if _LONE_SURROGATE.search(json.dumps(prompt, ensure_ascii=False, default=str)):
+        raise UserError(f"{origin}: the prompt has half of a character, as from a cut emoji.")
     return Example(_prompt(prompt, origin), record, column(settings.response_column), origin)
 
 

@@ -17,6 +17,8 @@ _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 def training_files(source: DataSource) -> list[Path]:
     found, folder = _candidates(source, "data")
     if folder is None:
+        if source.split:
+            raise UserError(f"data.split has no effect: {source.path} names the files already.")
         return found
     if named := _of_split(found, folder, source.split or "train", "data"):
         return named

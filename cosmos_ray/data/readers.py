@@ -1,6 +1,5 @@
 """Records from JSONL, JSON, CSV and Parquet files, each with the place that it came from."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos_ray.errors import UserError
+from cosmos_ray.protocols.batch import column_key
 from cosmos_ray.storage import encoding_of
 
 MAX_ROW_CHARACTERS = 2**24
@@ -29,18 +29,13 @@ def read_records(path: Path, key_column: str, encoding: str = "utf-8") -> Record
         raise UserError(f"{path}: cannot be read: {error}") from None
 
 
-def column_key(name: str) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return "_".join(name.replace("-", " ").casefold().split())
-
-
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with path.open("rb") as raw:
         encoding = encoding_of(raw.read(4), encoding)
     try:
-        codecs.lookup(encoding)
+        "".encode(encoding)
     except LookupError:
-        raise UserError(f"data.encoding: there is no encoding {encoding}.") from None
+        raise UserError(f"data.encoding: there is no text encoding {encoding}.") from None
     with path.open(encoding=encoding, errors="surrogateescape", newline="") as file:
         for number in itertools.count(1):
             try:

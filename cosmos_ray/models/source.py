@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder, another run, or the Hub."""
+"""Where a model's files are: a folder, or the Hub."""
 
 import json
 import re
@@ -15,18 +15,15 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
 
 
+def is_local(model: ModelSettings) -> bool:
+    return local_path(model.path, "model.path").exists()
+
+
 def model_folder(model: ModelSettings, weights: bool = True) -> Path:
     """The local folder with the model's files, downloaded first if it is a Hub name."""
-    folder = local_path(model.path, "model.path")
-    if (folder / "config_resolved.yaml").is_file():
-        folder /= "export"
-        if not folder.is_dir():
-            raise UserError(
-                f"model.path: the run {model.path} has no export. Finish it, or run "
-                f"`cosmos-ray export {model.path} -o DIR` and name DIR."
-            )
-    elif not folder.exists():
-        folder = _download(model, weights)
+    if is_local(model) and model.revision:
+        raise UserError(f"model.revision has no effect on the local folder {model.path}.")
+    folder = local_path(model.path, "model.path") if is_local(model) else _download(model, weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"model.path: {folder} is not a model's folder: it has no config.json.")
     return folder
@@ -34,7 +31,7 @@ def model_folder(model: ModelSettings, weights: bool = True) -> Path:
 
 def pin(model: ModelSettings, folder: Path) -> ModelSettings:
     """Settings that give every node the very files that this one found in `folder`."""
-    if local_path(model.path, "model.path").exists():
+    if is_local(model):
         return ModelSettings(path=str(folder))
     return ModelSettings(path=model.path, revision=folder.name)
 

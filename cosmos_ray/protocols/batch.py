@@ -33,6 +33,7 @@ class Row:
     cost: int = 0  # its own tokens
     ignored: int = 0  # how many of its own tokens, from the first, take no loss
     version: int = 0  # the step of the weights that wrote it
+    engine: int = 0  # the rank that wrote it
     truncated: bool = False
     reward: float = 0.0  # NaN when it could not be scored
     advantage: float = 0.0
@@ -130,3 +131,8 @@ def merge_metrics(parts: Sequence[Metrics], weights: Sequence[float] | None = No
         values, shares = zip(*((p[name], w) for p, w in weighted if name in p), strict=True)
         merged[name] = sum(values) if name.endswith("_count") else statistics.fmean(values, shares)
     return merged
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    return "_".join(name.replace("-", " ").casefold().split())

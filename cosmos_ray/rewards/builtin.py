@@ -7,7 +7,7 @@ from typing import Any
 
 # A minus after a digit or bracket subtracts; commas must separate thousands.
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_MARKED = re.compile(rf"####[\s$*]*({_NUMBER})")
+_MARKED = re.compile(rf"####[\s*]*(?P<sign>-(?=\$))?\$?\s?(?P<number>(?>{_NUMBER}))(?!/\d)")
 # A sign, currency or unit may stand around an answer; `(7)`, `7-` and `#DIV/0!` are not guessed at.
 _ANSWER = re.compile(
     rf"\+?(?P<sign>-(?=[$€£]))?[$€£]?\s?(?P<number>{_NUMBER}(?:[eE][+-]?\d+)?)"
@@ -19,7 +19,7 @@ _THINK_THEN_ANSWER = r"\A\s*<think>.*?</think>\s*<answer>.*?</answer>\s*\Z"
 def gsm8k(completion: str, reference: Any) -> float:
     """The number after the first `####` is the answer."""
     expected, marked = _expected_number(reference), _MARKED.search(completion)
-    return float(marked is not None and _value(marked[1]) == expected)
+    return float(marked is not None and _signed(marked) == expected)
 
 
 def last_number(completion: str, reference: Any) -> float:
@@ -30,17 +30,17 @@ def last_number(completion: str, reference: Any) -> float:
 
 def math(completion: str, reference: Any) -> float:
     """The last `\\boxed{}`, or else the last number, equals the answer as mathematics."""
+    expected = _expected_latex(reference)
+    numbers = re.findall(rf"{_NUMBER}(?:/\d+)?", completion)
+    if not (answer := _last_boxed(completion) or "".join(numbers[-1:])):
+        return 0.0
     from math_verify import LatexExtractionConfig, parse, verify
 
-    def parsed(latex: str) -> Any:
-        # Only the LaTeX grammar: the library's other parser evaluates its input as Python.
-        return parse(f"$\\boxed{{{latex}}}$", [LatexExtractionConfig()], parsing_timeout=5)
-
-    text = str(reference)
-    expected = _last_boxed(text) or text.rpartition("####")[2].strip().strip("$")
-    numbers = re.findall(rf"{_NUMBER}(?:/\d+)?", completion)
-    answer = _last_boxed(completion) or (numbers[-1] if numbers else None)
-    return float(answer is not None and verify(parsed(expected), parsed(answer)))
+    # Only the LaTeX grammar: the library's other parser evaluates its input as Python.
+    sides = [
+        parse(f"$\\boxed{{{side}}}$", [LatexExtractionConfig()]) for side in (expected, answer)
+    ]
+    return float(verify(*sides))
 
 
 def exact_match(completion: str, reference: Any, ignore_case: bool = False) -> float:
@@ -83,6 +83,21 @@ def _expected_number(reference: Any) -> Decimal:
             f"the answer {str(reference)[-60:]!r} must be one number (such as 1,234.5), or end "
             "in `#### NUMBER`"
         )
+    return _signed(found)
+
+
+def _expected_latex(reference: Any) -> str:
+    if isinstance(reference, float):
+        return f"{Decimal(str(reference)):f}"  # LaTeX would read 1e-05 with Euler's number
+    if boxed := _last_boxed(str(reference)):
+        return boxed
+    latex = str(reference).rpartition("####")[2].strip().strip("$")
+    if re.search(r"[A-Za-z]{3,}\s+[A-Za-z]{2,}\b", re.sub(r"\\text\w*\{.*?\}|\\\w+", "0", latex)):
+        raise ValueError(f"the answer {latex[-60:]!r} is prose: give it alone, or in \\boxed{{}}")
+    return latex
+
+
+def _signed(found: re.Match[str]) -> Decimal:
     return _value(found["number"]) * (-1 if found["sign"] else 1)
 
 

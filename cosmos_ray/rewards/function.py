@@ -10,10 +10,12 @@ from typing import Any
 from cosmos_ray.config.sections import RewardTerm
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.plugins import describe_failure, load_object
-from cosmos_ray.protocols.batch import Example
+from cosmos_ray.protocols.batch import Example, column_key
 from cosmos_ray.rewards.builtin import BUILTIN
 
-_SLOW_BUILTIN = "math"
+# One loop for the life of the process, so that a function's clients and semaphores stay usable.
+_EVENT_LOOP = asyncio.Runner()
+_TRL_LOGGERS = dict.fromkeys(["log_metric", "log_extra"], lambda *_, **__: None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Candidates:
     texts: Sequence[str]
     token_ids: Sequence[list[int]]
     step: int = 0
+    max_steps: int = 0
 
 
 class RewardFunction:
@@ -48,24 +51,38 @@ class RewardFunction:
         self._one_by_one = "completion" in self._names and "completions" not in self._names
         if not (self._one_by_one or self._takes_any or "completions" in self._names):
             raise UserError(f"rl.reward: {name} needs a parameter `completion` or `completions`.")
+        self._found: set[str] = set()
+        self._first: Example | None = None
         if not self._takes_any and (unknown := term.args.keys() - set(self._names)):
             raise UserError(f"rl.reward: {name} has no parameter {min(unknown)}.")
 
     def check(self, example: Example) -> None:
         """Fail now for a row that could never be scored. A user's function is not run."""
         blank = Candidates(example, [""], [[0]])
-        self._calls(blank)
-        if self._term.function in BUILTIN.keys() - {_SLOW_BUILTIN}:
+        offered = {column_key(name) for name in self._offers(blank)[0]}
+        for name in self._required:
+            if column_key(name) in offered:
+                self._found.add(name)
+            elif self._one_by_one or name == "reference":
+                raise self._missing(name, example)
+        self._first = self._first or example
+        if self._term.function in BUILTIN:
             self(blank)
+
+    def check_columns_exist(self) -> None:
+        """As in TRL, a column may be None in some rows; but some checked row must have it."""
+        for name in self._required:
+            if self._first and name not in self._found:
+                raise self._missing(name, self._first)
 
     def __call__(self, candidates: Candidates) -> list[float | None]:
         """None means, as in TRL, that the function does not apply to that completion."""
-        calls, scores = self._calls(candidates), []
+        scores = []
         try:
-            for arguments in calls:
-                result = self._function(**arguments)
+            for offer in self._offers(candidates):
+                result = self._function(**self._bind(offer, len(candidates.texts)))
                 if inspect.iscoroutine(result):
-                    result = asyncio.run(result)
+                    result = _EVENT_LOOP.run(result)
                 if not self._one_by_one and not hasattr(result, "__iter__"):
                     raise TypeError(f"it returned {result!r}, not a list of scores")
                 scores += [result] if self._one_by_one else list(result)
@@ -78,12 +95,13 @@ class RewardFunction:
                 f"{describe_failure(error)}"
             ) from error
 
-    def _calls(self, candidates: Candidates) -> list[dict[str, Any]]:
+    def _offers(self, candidates: Candidates) -> list[dict[str, Any]]:
         example, count = candidates.example, len(candidates.texts)
         of_row = dict(example.columns)
         if example.reference is not None:
             of_row["reference"] = example.reference
-        shared = {"trainer_state": SimpleNamespace(global_step=candidates.step)} | self._term.args
+        state = SimpleNamespace(global_step=candidates.step, max_steps=candidates.max_steps)
+        shared = {"trainer_state": state} | _TRL_LOGGERS | self._term.args
         if self._one_by_one:
             offers = [
                 of_row | {"prompt": example.prompt, "completion": text, "completion_ids": ids}
@@ -102,19 +120,23 @@ class RewardFunction:
                     "completion_ids": list(candidates.token_ids),
                 }
             ]
-        return [self._bind(offer | shared, example) for offer in offers]
+        return [offer | shared for offer in offers]
 
-    def _bind(self, offer: dict[str, Any], example: Example) -> dict[str, Any]:
-        loosely = {"_".join(name.lower().split()): value for name, value in offer.items()} | offer
-        if missing := [name for name in self._required if name not in loosely]:
-            remedy = (
-                "Fill in the answer, or set data.response_column."
-                if missing[0] == "reference"
-                else "Add that column, or set it in the term's args."
-            )
-            raise UserError(
-                f"{example.origin}: the reward {self._term.label} needs `{missing[0]}`, and the "
-                f"row has {', '.join(example.columns)}. {remedy}"
-            )
-        asked = {name: loosely[name] for name in self._names if name in loosely}
+    def _bind(self, offer: dict[str, Any], count: int) -> dict[str, Any]:
+        loosely = {column_key(name): value for name, value in offer.items()}
+        asked: dict[str, Any] = {name: [None] * count for name in self._required}
+        for name in self._names:
+            if column_key(name) in loosely:
+                asked[name] = offer.get(name, loosely[column_key(name)])
         return offer | asked if self._takes_any else asked
+
+    def _missing(self, name: str, example: Example) -> UserError:
+        remedy = (
+            "Fill in the answer, or set data.response_column."
+            if name == "reference"
+            else "Add that column, or set it in the term's args."
+        )
+        return UserError(
+            f"{example.origin}: the reward {self._term.label} needs `{name}`, and the row has "
+            f"{', '.join(example.columns)}. {remedy}"
+        )

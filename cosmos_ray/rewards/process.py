@@ -15,6 +15,7 @@ from typing import Any
 
 from cosmos_ray.config.sections import RewardTerm
 from cosmos_ray.errors import UserError
+from cosmos_ray.processes import kill_descendants
 from cosmos_ray.rewards.function import Candidates, RewardFunction
 
 IMPORT_TIMEOUT_S = 600.0
@@ -38,6 +39,8 @@ class RewardProcess:
             return None
 
     def close(self) -> None:
+        if self._child.poll() is None:
+            kill_descendants(self._child.pid)
         self._child.kill()
         self._child.wait()
         self._pipe.close()

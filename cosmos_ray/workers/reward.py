@@ -21,8 +21,8 @@ class Scored:
 
 
 class RewardWorker:
-    def __init__(self, member: Member, spec: RewardSpec) -> None:
-        self._spec = spec
+    def __init__(self, member: Member, spec: RewardSpec, max_steps: int) -> None:
+        self._spec, self._max_steps = spec, max_steps
         self._process = RewardProcess(spec.terms, spec.settings.timeout_s)
         self._timeouts = 0
 
@@ -49,7 +49,7 @@ class RewardWorker:
     def _score(self, members: Sequence[Fields], step: int) -> list[Scored]:
         example = members[0]["example"]
         texts, ids = [m["text"] for m in members], [m["token_ids"].tolist() for m in members]
-        scores = self._process.score(Candidates(example, texts, ids, step))
+        scores = self._process.score(Candidates(example, texts, ids, step, self._max_steps))
         if scores is not None:
             return [self._combine(column) for column in zip(*scores, strict=True)]
         if len(members) > 1:  # find the slow ones, and keep the others' scores

@@ -31,6 +31,7 @@ class RolloutWorker:
         dtype = getattr(torch, source.settings.precision(device))
         self._tokenizer = Tokenizer(folder, data.chat_template, data.system_prompt)
         self._stop_ids = self._tokenizer.stop_ids() | set(spec.settings.stop_token_ids)
+        self._rank = member.rank
         self._version: int | None = None
         self.engine: Engine
         if device == "cuda":
@@ -66,6 +67,7 @@ class RolloutWorker:
                 shared=len(prompt_ids[key]),
                 cost=len(completion.token_ids),
                 version=self._version,
+                engine=self._rank,
                 truncated=completion.token_ids[-1] not in self._stop_ids,
             )
             rows.append(row)

@@ -1,10 +1,12 @@
 import math
 import statistics
+from dataclasses import replace
 
 import pytest
 
 from cosmos_ray.controller.team import Team
 from cosmos_ray.errors import RunError
+from cosmos_ray.protocols.batch import Batch
 from tests import support
 from tests.support import REWARDS, records, train
 
@@ -62,13 +64,22 @@ def test_pitfall_4_a_nan_reward_is_reported_and_gradients_stay_finite(recipe):
 def test_a_sync_that_never_arrives_stops_the_run(recipe, monkeypatch):
     publish = Team.publish
     monkeypatch.setattr(Team, "publish", lambda team, step: step or publish(team, step))
-    with pytest.raises(RunError, match="do not hold the trainer's weights"):
+    with pytest.raises(RunError, match="does not hold the trainer's weights"):
         train(recipe, "rl.max_steps=20", "rl.optimizer.lr=0.01")
 
 
-def test_wrong_engine_weights_are_noticed_even_when_every_group_is_tied(recipe):
-    with support.started_team(recipe, f"rl.reward={REWARDS}:always_zero") as (team, algorithm):
+def test_one_broken_engine_is_noticed_even_though_its_groups_are_tied(recipe):
+    with support.started_team(recipe) as (team, algorithm):
+        healthy, _ = algorithm.collect(team, support.prompts(*"12345678"), step=1)
         team.rollout().group.worker.engine._weights["model.norm.weight"].mul_(-3)
-        batch, _ = algorithm.collect(team, support.prompts("1+1="), step=1)
-        with pytest.raises(RunError, match="max_logprob_gap"):
+        broken, _ = algorithm.collect(team, support.prompts(*"123456789"), step=1)
+        tied = [replace(row, advantage=0.0, engine=1) for row in broken.groups()[-1]]
+        batch = Batch(healthy.rows + tuple(tied), broken.handles + healthy.handles)
+        with pytest.raises(RunError, match="rollout rank 1"):
             algorithm.update(team, batch, step=1)
+
+
+def test_each_variant_changes_the_update(recipe):
+    variants = ["rl.seed=0", "variant=dr_grpo", "variant=dapo", "variant=gspo"]
+    runs = [train(recipe, "rl.max_steps=1", "rl.save_final=false", variant) for variant in variants]
+    assert len({round(run.metrics["train/grad_norm"], 4) for run in runs}) == 4

@@ -111,8 +111,10 @@ def test_rows_are_skipped_only_when_they_can_give_no_gradient(settings, kept):
     assert objective.count(rows) == 9
 
 
-@pytest.mark.parametrize("gap", [3.0, math.nan])
-def test_a_wide_gap_stops_the_run(gap):
+@pytest.mark.parametrize("gap", [0.3, math.nan])
+def test_a_wide_gap_of_one_engine_stops_the_run(gap):
+    sums = {"tokens": 1000, "loss": 0, "engine_tokens/0": 980, "engine_gap/0": 1.0}
     objective = PolicyObjective(PolicyLossSettings(), Sampling())
-    with pytest.raises(RunError, match="max_logprob_gap"):
-        objective.summarize({"tokens": 10, "loss": 0, "logprob_gap_mean": gap})
+    with pytest.raises(RunError, match=r"rollout rank 1 .*max_logprob_gap"):
+        objective.summarize(sums | {"engine_tokens/1": 20, "engine_gap/1": 20 * gap})
+    assert objective.summarize(sums | {"engine_tokens/1": 1, "engine_gap/1": 0.3})

@@ -73,3 +73,19 @@ def test_retention(tmp_path, keep_last, keep_best, kept):
     best = "iter_000002" if 2 in kept else "iter_000005"
     assert (store.root / "best_checkpoint.txt").read_text().strip() == best
     assert find_checkpoint(tmp_path, best=True).folder.name == best
+
+
+def test_an_export_fills_a_linked_folder_with_files_that_others_can_read(run, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    assert main(["export", str(run), "-o", str(tmp_path / "link")]) == 0
+    modes = {path.name: path.stat().st_mode for path in (tmp_path / "disk").iterdir()}
+    assert modes["model.safetensors"] == modes["config.json"] and ".draft" not in modes
+
+
+def test_files_that_only_another_node_sees_are_not_committed(tmp_path):
+    store = CheckpointStore(tmp_path)
+    folder = store.begin(1)
+    with pytest.raises(UserError, match="share the run's folder"):
+        store.commit(folder, Manifest(1, 0, {}, "float32"), {folder / "__1_0.distcp": "0"})
+    assert store.latest() is None

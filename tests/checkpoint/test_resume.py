@@ -124,3 +124,25 @@ def test_a_newer_format_is_refused(recipe, stopped):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         train(recipe)
+
+
+def test_a_finished_run_is_never_overwritten_or_misdescribed(recipe):
+    run = train(recipe).output_dir
+    (run / "export" / "README.md").write_text("mine")
+    with pytest.raises(UserError, match=r"complete, and had other values of rl.optimizer.lr\."):
+        train(recipe, "rl.optimizer.lr=0.5")
+    train(recipe, "rl.max_steps=9", progress=Transcriber(stop_after=4))
+    with pytest.raises(UserError, match="no export of its latest step"):
+        train(recipe, f"model.path={run}", f"job.output_dir={run}-next")
+    train(recipe, "rl.max_steps=5")
+    assert (run / "export" / "README.md").read_text() == "mine"
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="has a trained model"):
+        train(recipe)
+
+
+def test_scores_by_another_reward_do_not_decide_the_best(recipe):
+    validating = ["rl.validation={enabled: true, every_steps: 1}"]
+    generous = f"rl.reward=[{{function: '{support.REWARDS}:with_alarm', weight: 9}}]"
+    train(recipe, *validating, generous, progress=Transcriber(stop_after=1))
+    assert store.find_checkpoint(train(recipe, *validating).output_dir, best=True).manifest.step > 1

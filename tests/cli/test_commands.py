@@ -59,6 +59,10 @@ def test_gsm8k_reads_the_real_files(tiny_model, capsys):
         ("data.path=missing.jsonl", "data.path: there is no file or folder missing.jsonl"),
         ("rollout.max_model_len=8", "rows.jsonl, line 1: the prompt's 5 tokens"),
         ("rollout.logit_bias={99: 1}", "the model has no token 99"),
+        ("data.split=test", "data.split has no effect"),
+        ("data.encoding=hex", "no text encoding hex"),
+        ("model.revision=main", "model.revision has no effect"),
+        ("job.output_dir=/etc/passwd/run", "not a folder that can be written to"),
         ("rl.resume=/no/such/run", "no complete checkpoint"),
     ],
 )
@@ -92,3 +96,10 @@ def test_doctor_fails_only_for_what_would_stop_a_run(capsys, monkeypatch):
     assert main(["doctor"]) == 0 and "ok    torch 2." in capsys.readouterr().out
     monkeypatch.setattr(doctor, "_REQUIRED", ["no-such-library"])
     assert main(["doctor"]) == 1 and "FAIL  no no-such-library" in capsys.readouterr().out
+
+
+def test_chats_that_hold_their_answer_are_warned_about(recipe, tmp_path, capsys):
+    chat = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
+    support.write_rows(tmp_path / "rows.jsonl", [{"prompt": chat}])
+    assert main(["train", recipe, "--dry-run"]) == 0
+    assert "1 prompts end in an assistant's message" in capsys.readouterr().out

@@ -5,11 +5,13 @@ import time
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import cosmos_ray
 from cosmos_ray.cluster.layout import Demand, lay_out
 from cosmos_ray.config.sections import ClusterSettings, RewardSettings, RewardTerm
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.roles import RewardSpec
 from tests import support
 from tests.workers.test_reward import completions
@@ -20,6 +22,16 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 class Puppet:
     def __init__(self, member):
         self.member = member
+
+    def host(self):
+        self.world = World(self.member.rank, self.member.size, torch.device("cpu"))
+        return self.world.host(self.member.address) if self.member.rank == 0 else None
+
+    def add_up(self, rendezvous):
+        self.world.join(rendezvous)
+        total = torch.tensor([self.member.rank + 1])
+        torch.distributed.all_reduce(total)
+        return total.item()
 
     def act(self, how):
         if how == "die":
@@ -50,6 +62,12 @@ def test_a_dead_rank_is_named_without_waiting_for_the_others():
             group.call("act", [("hang",), ("die",)])
 
 
+def test_ranks_meet_by_address_as_they_do_across_nodes():
+    with started(f"{__file__}:Puppet") as group:
+        rendezvous, _ = group.call("host", [(), ()])
+        assert rendezvous.port and group.call("add_up", [(rendezvous,)] * 2) == [3, 3]
+
+
 def test_a_stuck_rank_hits_the_deadline():
     with started(f"{__file__}:Puppet") as group, pytest.raises(RunError, match="puppet rank 0 did"):
         group._timeout_s = 2
@@ -73,7 +91,7 @@ def test_a_busy_cluster_is_waited_for_only_so_long():
 def test_pitfall_31_and_32_rewards_inside_a_real_actor():
     functions = ["math", f"{support.REWARDS}:with_alarm", f"{support.REWARDS}:endless_on_loop"]
     spec = RewardSpec(RewardSettings(timeout_s=8), tuple(RewardTerm(function=f) for f in functions))
-    with started("cosmos_ray.workers.reward:RewardWorker", spec, workers=1) as group:
+    with started("cosmos_ray.workers.reward:RewardWorker", spec, 9, workers=1) as group:
 
         def score(text):
             (scores,) = group.call("score", [(completions(text, reference="0.5"), 1, set())])

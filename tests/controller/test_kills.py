@@ -25,13 +25,13 @@ def wait_for(condition, what, seconds=240):
 class Launch:
     """One `cosmos-ray train` whose reward waits, at the step `gate`, until it is let through."""
 
-    def __init__(self, arguments, gates, gate):
+    def __init__(self, arguments, gates, gate, piped=False):
         self.gate, self.log = gates / str(gate), gates / f"{gate}.log"
         self.gate.touch()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "cosmos_ray", "train", *arguments],
-                stdout=log,
+                stdout=subprocess.PIPE if piped else log,
                 stderr=log,
                 start_new_session=True,
             )
@@ -98,14 +98,16 @@ def test_kills_and_signals_lose_nothing_and_leave_no_process(cluster, recipe, tm
     assert latest() == 4 and saving.is_dir() and not (saving / "manifest.json").exists()
 
     for step, number in ((9, signal.SIGINT), (11, signal.SIGTERM)):
-        with Launch(arguments, gates, gate=step) as launch:
+        with Launch(arguments, gates, gate=step, piped=number == signal.SIGINT) as launch:
             launch.until_gate()
+            if launch.process.stdout:
+                launch.process.stdout.close()  # Ctrl-C ends a `| tee` as well
             os.killpg(launch.process.pid, number)  # as a terminal, Slurm or `timeout` does
-            launch.until(lambda: "Saving after this step" in launch.log.read_text())
-            time.sleep(1)
+            time.sleep(3)
             launch.gate.unlink()
-            assert launch.process.wait(120) == 0
-        assert latest() == step and f"Stopped after step {step}" in launch.log.read_text()
+            assert launch.process.wait(120) == 0, launch.log.read_text()
+        assert latest() == step
+    assert "Stopped after step 11" in launch.log.read_text()
 
     assert cosmos_ray.train(recipe, overrides).finished
     support.assert_same_weights(run, unbroken.output_dir)

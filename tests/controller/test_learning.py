@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
 import cosmos_ray
 from tests import support
@@ -125,3 +125,42 @@ def test_gsm8k_recipe_takes_steps_on_real_rows(tmp_path):
     result = cosmos_ray.train("grpo/gsm8k", overrides)
     assert result.finished and result.metrics["train/logprob_gap_mean"] < 0.05
     assert "####" in support.records(tmp_path / "samples.jsonl")[0]["reference"]
+
+
+QWEN25_3B = {
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.mark.gpu
+def test_gsm8k_recipe_takes_steps_at_its_models_shape(tmp_path):
+    """Random weights never stop, so every completion has the full 512 tokens."""
+    if not (rows := support.SHARED_DATA / "gsm8k").is_dir():
+        pytest.skip(f"needs GSM8K's files in {rows}")
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN25_3B), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "model")
+    AutoTokenizer.from_pretrained(support.REAL_MODEL).save_pretrained(tmp_path / "model")
+    del model
+    torch.cuda.empty_cache()
+    overrides = [
+        f"model.path={tmp_path}/model",
+        f"data.path={rows}",
+        f"job.output_dir={tmp_path}/run",
+    ]
+    overrides += ["rl.max_steps=3", "rl.save_final=false", "rl.keep_best=false"]
+    # They never earn GSM8K's reward either, and tied groups would be skipped.
+    overrides += [
+        f"rl.reward=[gsm8k, '{support.REWARDS}:digit_share']",
+        "rl.validation.max_samples=16",
+    ]
+    metrics = cosmos_ray.train("grpo/gsm8k", overrides).metrics
+    print(metrics)
+    assert metrics["train/computed_token_count"] > 60_000
+    assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap_exp_mean"] < 1.05

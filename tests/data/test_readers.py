@@ -92,6 +92,7 @@ def test_any_text_survives_csv_and_jsonl(tmp_path_factory, pairs, delimiter):
             "line 1: nothing in the column 'prompt'; the row has question",
         ),
         ("a.jsonl", '{"prompt": " "}', "line 1: nothing in the column"),
+        ("a.jsonl", r'{"prompt": "cut \ud83d"}', "half of a character"),
         ("a.jsonl", '{"prompt": 5}', "must be text or a list of messages"),
         ("a.jsonl", '{"prompt": [{"from": "human"}]}', "needs a `role`"),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"image": 1}]}]}', "must be text"),

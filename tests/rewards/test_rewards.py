@@ -18,6 +18,10 @@ from tests.support import REWARDS
         ("gsm8k", "#### $72.00.", 72, 1),
         ("gsm8k", "#### -3", "-3", 1),
         ("gsm8k", "#### 3", "-3", 0),
+        ("gsm8k", "#### -$5", "-5", 1),
+        ("gsm8k", "#### 12/2", "1", 0),
+        ("gsm8k", "#### 1/2", "1", 0),
+        ("math", r"\boxed{0.00001}", 1e-05, 1),
         ("gsm8k", "#### 5\n#### 72", "72", 0),
         ("gsm8k", "The answer is 72", "72", 0),
         ("last_number", "12 + 30 = 42.", "42", 1),
@@ -104,6 +108,7 @@ def test_a_reward_file_may_import_its_sibling(tmp_path):
         (f"{REWARDS}:digit_shar", "1", "Did you mean digit_share"),
         (f"{REWARDS}", "1", "FILE.py:NAME"),
         ("os.path:basename", "1", "needs a parameter `completion`"),
+        ("math", "The sum is 2.", "line 4.*is prose"),
         ("gsm8k", None, "line 4: the reward gsm8k needs `reference`"),
         *(
             ("gsm8k", text, "line 4.*must be one number")
@@ -114,6 +119,27 @@ def test_a_reward_file_may_import_its_sibling(tmp_path):
 )
 def test_mistakes_are_found_before_any_sampling(function, reference, message):
     with pytest.raises(UserError, match=message):
-        RewardFunction(RewardTerm(function=function)).check(
-            Example("p", {"q": 1}, reference, "line 4")
-        )
+        reward = RewardFunction(RewardTerm(function=function))
+        reward.check(Example("p", {"q": 1}, reference, "line 4"))
+        reward.check_columns_exist()
+
+
+def test_trls_other_habits_work(tmp_path):
+    (tmp_path / "judge.py").write_text("""
+import asyncio
+slots = asyncio.Semaphore(1)
+async def one(task):
+    async with slots:
+        await asyncio.sleep(0)
+    return None if task is None else 1.0
+async def judge(completions, task, trainer_state, log_metric, **kwargs):
+    log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+    return await asyncio.gather(*map(one, task))
+""")
+    reward = RewardFunction(RewardTerm(function=f"{tmp_path}/judge.py:judge"))
+    examples = [Example("p", columns, None, "row") for columns in ({}, {"task": "sums"})]
+    for example in examples:
+        reward.check(example)
+    reward.check_columns_exist()
+    scores = [reward(Candidates(example, ["a", "b"], [[1], [2]], 1, 9)) for example in examples]
+    assert scores == [[None, None], [1, 1]]

@@ -1,7 +1,8 @@
 import math
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from cosmos_ray.cluster.group import Member
@@ -21,7 +22,7 @@ def completions(*texts, reference="7"):
 
 def worker(*terms, **settings):
     terms = [RewardTerm(function=f"{REWARDS}:{t}") if isinstance(t, str) else t for t in terms]
-    return closing(RewardWorker(Member(), RewardSpec(RewardSettings(**settings), tuple(terms))))
+    return closing(RewardWorker(Member(), RewardSpec(RewardSettings(**settings), tuple(terms)), 9))
 
 
 def rewards(scorer, *texts):
@@ -60,3 +61,13 @@ def test_pitfall_32_an_endless_scorer_is_killed_and_counted_and_the_next_call_wo
 def test_a_failing_function_is_an_error_and_never_a_zero(function, message):
     with worker(function) as scorer, pytest.raises(UserError, match=message):
         rewards(scorer, "a", "b")
+
+
+def test_a_time_out_also_ends_what_the_function_started(tmp_path):
+    term = RewardTerm(
+        function=f"{REWARDS}:waits_for_a_program", args={"pid_file": tmp_path / "pid"}
+    )
+    with worker(term, timeout_s=1) as scorer:
+        assert math.isnan(rewards(scorer, "a")[0])
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE

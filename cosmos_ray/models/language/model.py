@@ -74,7 +74,11 @@ class LanguageModel(nn.Module):
         bare = name.removeprefix(f"{self.library.base_model_prefix}.")
         stored = next((key for key in (name, bare) if key in self._file_of), None)
         if stored is None:
-            raise UserError(f"model.path: the weights in {self._folder} lack {name}.")
+            raise UserError(
+                f"model.path: the weights in {self._folder} lack {name}. They are incomplete, or "
+                "in a layout that Transformers converts as it loads (mixtures of experts, "
+                "GPT-NeoX), which is not supported."
+            )
         with safe_open(self._file_of[stored], "pt") as file:
             tensor = file.get_slice(stored)
             shape = self._shapes[name]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
@@ -13,15 +14,17 @@ from cosmos_ray.protocols.batch import Example, Messages
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: bool = True, system_prompt: str | None = None):
+        self._config = _read_json(folder / "config.json")
+        generation = folder / "generation_config.json"
+        self._generation = _read_json(generation) if generation.is_file() else {}
         try:
-            self._config = json.loads((folder / "config.json").read_bytes())
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(
                 f"model.path: cannot load a tokenizer from {folder}: {reason}"
             ) from None
-        self._folder, self._system_prompt = folder, system_prompt
+        self._system_prompt = system_prompt
         self._wraps_text = chat_template and self._tokenizer.chat_template is not None
 
     @property
@@ -30,10 +33,8 @@ class Tokenizer:
 
     def stop_ids(self) -> set[int]:
         """Every end token that the checkpoint names. Its sampling defaults are never read."""
-        generation = self._folder / "generation_config.json"
-        named = [self._tokenizer.eos_token_id, self._config.get("eos_token_id")]
-        if generation.is_file():
-            named.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+        named = [config.get("eos_token_id") for config in (self._config, self._generation)]
+        named.append(self._tokenizer.eos_token_id)
         lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
         return {token for ids in lists for token in ids}
 
@@ -64,3 +65,10 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"model.path: {path} is not a JSON object: {error}") from None

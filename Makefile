@@ -6,6 +6,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 quickstart: install
 	$(BIN)/cosmos-ray train grpo/quickstart
+	@echo; echo 'Run `. .venv/bin/activate` first, to put cosmos-ray on your PATH.'
 
 install: .venv/.installed-$(EXTRAS)
 

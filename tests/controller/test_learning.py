@@ -82,7 +82,7 @@ def test_gpu_roles_share_cards_keep_to_loopback_and_restore(cluster, tmp_path):
     cards = torch.cuda.device_count()
     recipe = support.write_recipe(tmp_path, support.REAL_MODEL)
     overrides = ["cluster.device=cuda", f"trainer.workers={cards}", "rl.kl_beta=0.01"]
-    overrides += ["rl.mini_batch_per_replica=4", "rl.optimizer.lr=1e-5", "trainer.compile=false"]
+    overrides += ["rl.mini_batch_per_replica=4", "rl.optimizer.lr=1e-5", "rl.entropy_coef=0.001"]
     overrides += ["rollout.gpu_memory_utilization=0.08"]
     with support.started_team(recipe, *overrides, on_ray=True) as (team, algorithm):
         roles = (team.trainer(), team.rollout(), team.trainer("reference"))
@@ -157,10 +157,10 @@ def test_gsm8k_recipe_takes_steps_at_its_models_shape(tmp_path):
     overrides += ["rl.max_steps=3", "rl.save_final=false", "rl.keep_best=false"]
     # They never earn GSM8K's reward either, and tied groups would be skipped.
     overrides += [
-        f"rl.reward=[gsm8k, '{support.REWARDS}:digit_share']",
+        f"rl.reward=[gsm8k, '{support.REWARDS}:asynchronous']",
         "rl.validation.max_samples=16",
     ]
     metrics = cosmos_ray.train("grpo/gsm8k", overrides).metrics
     print(metrics)
     assert metrics["train/computed_token_count"] > 60_000
-    assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap_exp_mean"] < 1.05
+    assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap_mean"] < 0.1

@@ -1,5 +1,7 @@
 """Two ranks and two engines, as real actors over gloo."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -81,7 +83,8 @@ def test_work_split_over_engines_and_scorers_comes_back_in_order(team, folder, t
             ]
             for each in (alone, team)
         ]
-    assert batches[0].rows == batches[1].rows
+    assert [replace(row, engine=0) for row in batches[1].rows] == list(batches[0].rows)
+    assert [row.engine for row in batches[1].rows] == [0] * 4 + [1] * 4 + [0] * 4
     assert [len(handle.ids) for handle in batches[1].handles] == [8, 4]
 
 

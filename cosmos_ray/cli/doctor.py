@@ -12,7 +12,7 @@ import psutil
 Finding = tuple[str, str]  # "ok", "note" or "FAIL", and what was found
 
 _REQUIRED = ("torch", "ray", "transformers", "hydra-core")
-_QUICKSTART_MEMORY_GIB, _QUICKSTART_DISK_GIB = 10, 8
+_QUICKSTART_MEMORY_GIB, _QUICKSTART_DISK_GIB = 10, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

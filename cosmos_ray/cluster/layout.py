@@ -70,10 +70,13 @@ def require_capacity(layout: Layout, nodes: Sequence[Mapping[str, float]]) -> No
         needed = _reservable(sum(bundle.get(resource, 0) for bundle in bundles))
         present = sum(node.get(resource, 0) for node in nodes)
         if needed > present:
-            keys = "trainer.workers" if resource == "GPU" else "a role's workers or cpus"
+            remedy = {
+                "GPU": "Lower trainer.workers, set cluster.device=cpu",
+                "CPU": "Lower a role's workers or cpus",
+            }[resource]
             raise UserError(
                 f"The cluster is short of {needed - present:g} {resource}: the run needs "
-                f"{needed:g} and it has {present:g}. Lower {keys}, or add nodes. {asked}"
+                f"{needed:g} and it has {present:g}. {remedy}, or add nodes. {asked}"
             )
     for bundle in bundles:
         room = sum(

@@ -1,7 +1,6 @@
 """From a checkpoint to safetensors in the model's own layout, one file in memory at a time."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,10 @@ def export(checkpoint: Checkpoint, target: Path, precision: str | None = None) -
         # The record comes last, so an export without one is known to be incomplete.
         for old in (target / EXPORT_RECORD, *target.glob("model*.safetensors*")):
             old.unlink(missing_ok=True)
-        shutil.copytree(draft, target, copy_function=os.replace, dirs_exist_ok=True)
+        for file in [path for path in draft.rglob("*") if path.is_file()]:
+            placed = target / file.relative_to(draft)
+            placed.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(placed)
         write_atomically(target / EXPORT_RECORD, json.dumps({"step": checkpoint.manifest.step}))
     finally:
         shutil.rmtree(draft)

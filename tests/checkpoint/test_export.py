@@ -89,3 +89,9 @@ def test_files_that_only_another_node_sees_are_not_committed(tmp_path):
     with pytest.raises(UserError, match="share the run's folder"):
         store.commit(folder, Manifest(1, 0, {}, "float32"), {folder / "__1_0.distcp": "0"})
     assert store.latest() is None
+
+
+def test_an_export_leaves_a_private_folder_private(run, tmp_path):
+    (tmp_path / "private").mkdir(mode=0o700)
+    assert main(["export", str(run), "-o", str(tmp_path / "private")]) == 0
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o700

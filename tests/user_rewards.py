@@ -53,10 +53,6 @@ def too_few(completions, **kwargs):
     return [1.0]
 
 
-def always_zero(completion):
-    return 0.0
-
-
 def even_prompts_only(completion, prompt):
     return digit_share(completion) if int(prompt.partition("+")[0]) % 2 == 0 else 0.0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from cosmos_ray.config.sections import DataSource
 from cosmos_ray.data.readers import READERS
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.source import HUB_NAME
+from cosmos_ray.hub import HUB_NAME, download
 from cosmos_ray.storage import local_path
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -68,23 +68,11 @@ def _candidates(source: DataSource, key: str) -> tuple[list[Path], Path | None]:
 
 
 def _download(source: DataSource, key: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     assert source.path is not None
     patterns = [
         f"{source.subset}/*{suffix}" if source.subset else f"*{suffix}" for suffix in READERS
     ]
-    try:
-        with disable_progress_bars():
-            folder = Path(
-                snapshot_download(source.path, repo_type="dataset", allow_patterns=patterns)
-            )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{key}.path: {source.path} is not a file or folder here, and the Hub did not provide "
-            f"it ({str(error).strip().splitlines()[0]}). Check the name, the network and HF_TOKEN."
-        ) from error
+    folder = download(source.path, f"{key}.path", repo_type="dataset", allow_patterns=patterns)
     if source.subset and not (folder / source.subset).is_dir():
         raise UserError(f"{key}.subset: {source.path} has no folder {source.subset}.")
     return folder

@@ -1,16 +1,15 @@
 """Where a model's files are: a folder, or the Hub."""
 
 import json
-import re
 from pathlib import Path
 
 import xxhash
 
 from cosmos_ray.config.sections import ModelSettings
 from cosmos_ray.errors import UserError
+from cosmos_ray.hub import HUB_NAME, download
 from cosmos_ray.storage import local_path
 
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
 
@@ -37,26 +36,16 @@ def pin(model: ModelSettings, folder: Path) -> ModelSettings:
 
 
 def _download(model: ModelSettings, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     if not HUB_NAME.fullmatch(model.path):
         raise UserError(f"model.path: there is no folder {model.path}.")
     patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
-    try:
-        with disable_progress_bars():
-            folder = snapshot_download(
-                model.path,
-                revision=model.revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-            )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"model.path: {model.path} is not a folder here, and the Hub did not provide it "
-            f"({str(error).strip().splitlines()[0]}). Check the name, the network and HF_TOKEN."
-        ) from error
-    return Path(folder)
+    return download(
+        model.path,
+        "model.path",
+        revision=model.revision,
+        allow_patterns=patterns,
+        ignore_patterns=["*/*"],
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from cosmos_ray.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from cosmos_ray.controller.loop import RunResult
 
-__all__ = ["RunError", "UserError", "train"]
+__all__ = ["RunError", "UserError", "train", "train_func"]
 __version__ = "0.1.0"
 
 # Read when their libraries are imported. Hub kernels would be fetched mid-run, and fail offline.
@@ -26,3 +26,10 @@ def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunR
     from cosmos_ray.controller.driver import run_recipe
 
     return run_recipe(os.fspath(recipe), overrides)
+
+
+def train_func(config: Mapping[str, Any]) -> None:
+    """For Ray Train's `TorchTrainer`. `config` has a "recipe", and perhaps its "overrides"."""
+    from cosmos_ray.controller.ray_train import train_in_worker
+
+    train_in_worker(config)

@@ -1,4 +1,4 @@
-"""The two failures that the command line reports without a traceback."""
+"""The failures that the command line reports without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,7 +9,15 @@ class UserError(Exception):
 
 
 class RunError(Exception):
-    """A run that cannot go on: a dead actor, a missed deadline, a failed weight sync."""
+    """A run that cannot go on: a failed save, an error in a worker, too many restarts."""
+
+
+class Fault(RunError):
+    """A process or a node died or got stuck. Unlike an error, it need not happen again."""
+
+    def __init__(self, message: str, role: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.role, self.ranks = role, tuple(ranks)
 
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:

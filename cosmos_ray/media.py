@@ -5,13 +5,14 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import av
 import numpy as np
 from PIL import Image, ImageOps
 
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import locate
 
 MAX_PIXELS = 2**27  # of one image or frame, as stored
 MIN_FRAMES = 4
@@ -75,12 +76,12 @@ def _check_size(width: int, height: int) -> None:
 
 
 @contextmanager
-def _opened(part: dict[str, Any], origin: str) -> Iterator[BinaryIO]:
+def _opened(part: dict[str, Any], origin: str) -> Iterator[IO[bytes]]:
     try:
         if "data" in part:
             yield io.BytesIO(base64.b64decode(part["data"]))
             return
-        with open(part["path"], "rb") as file:
+        with locate(part["path"]).open("rb") as file:
             file.seek(part.get("offset", 0))
             yield io.BytesIO(file.read(part["length"])) if "length" in part else file
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:

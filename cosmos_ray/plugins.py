@@ -4,19 +4,24 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.storage.workdir import on_this_node
 
 _USER = "_user_file"
+_folders: list[str] = []
 
 
 def anchor(reference: str) -> str:
     """The same reference, valid from any working directory."""
     source, _, name = reference.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
+    if not source.endswith(".py"):
+        return reference
+    return f"{on_this_node(str(Path(source).expanduser().resolve()))}:{name}"
 
 
 def load_object(reference: str, key: str) -> Any:
@@ -39,6 +44,18 @@ def load_object(reference: str, key: str) -> Any:
 def loaded_files() -> list[ModuleType]:
     """The modules that were loaded from files, which no other process can import by name."""
     return [module for name, module in list(sys.modules.items()) if name.startswith(_USER)]
+
+
+def user_folders() -> list[str]:
+    """Where those files' sibling modules are."""
+    return list(_folders)
+
+
+def search_in(folders: Iterable[str]) -> None:
+    for folder in map(on_this_node, folders):
+        if folder not in _folders:
+            _folders.append(folder)
+            sys.path.append(folder)
 
 
 def describe_failure(error: BaseException) -> str:
@@ -64,7 +81,7 @@ def _import_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(path.parent))  # its sibling modules
+        search_in([str(path.parent)])
         try:
             spec.loader.exec_module(module)
         except BaseException:

@@ -1,6 +1,8 @@
-"""End processes that we started, with all that they started."""
+"""The processes that we start: their environment, and their end."""
 
 import contextlib
+import os
+from collections.abc import Iterator
 
 import psutil
 
@@ -12,3 +14,17 @@ def kill_descendants(pid: int) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=0.5)
+
+
+@contextlib.contextmanager
+def environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

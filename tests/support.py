@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -20,12 +20,15 @@ from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.config.sections import ModelSettings
 from cosmos_ray.config.training import OptimizerSettings, TrainerSettings
 from cosmos_ray.controller import driver
+from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import algorithm_of, load_recipe
+from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.row_check import encoder_of
 from cosmos_ray.controller.team import Team, layout_of
 from cosmos_ray.data.examples import read_checked
 from cosmos_ray.protocols.batch import Batch, Example, Inline, Row
 from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.storage import locate
 from cosmos_ray.workers.trainer import TrainerWorker
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -147,13 +150,16 @@ def started_team(recipe, *overrides, on_ray=False):
             from cosmos_ray.cluster.placement import reserve
 
             layout = layout_of(algorithm.roles(), device)
-            new_group = stack.enter_context(reserve(layout, loaded.cluster, progress))
+            reservation = stack.enter_context(reserve(layout, loaded.cluster))
+            reservation.wait(progress, progress.stop)
+            new_group = reservation.new_group
         else:
 
             def new_group(_, worker_class):
                 return LocalGroup(worker_class)
 
-        team = stack.enter_context(Team(algorithm.roles(), loaded, None, progress))
+        link = Link(progress, Restarts(loaded.cluster.max_restarts))
+        team = stack.enter_context(Team(algorithm.roles(), loaded, None, link))
         team.start(new_group, device)
         team.publish(0)
         yield team, algorithm
@@ -181,7 +187,7 @@ def encoded(recipe, *overrides):
 
 
 def history(run, name):
-    return [step[name] for step in records(Path(run, "metrics.jsonl")) if name in step]
+    return [step[name] for step in records(f"{run}/metrics.jsonl") if name in step]
 
 
 def own_logprobs(worker, batch):
@@ -198,11 +204,21 @@ def sampler_gap(team, batch, **sampling):
 
 
 def records(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in locate(str(path)).read_bytes().splitlines()]
+
+
+def recorded(run):
+    """All that the run recorded, apart from the clock and the faults."""
+    steps, timed = records(run / "metrics.jsonl"), ("time", "perf/", "cluster/")
+    return records(run / "samples.jsonl"), [
+        {name: value for name, value in step.items() if not name.startswith(timed)}
+        for step in steps
+    ]
 
 
 def assert_same_weights(first, second):
-    ours, theirs = (load_file(Path(run, "export", "model.safetensors")) for run in (first, second))
+    files = (locate(f"{run}/export/model.safetensors") for run in (first, second))
+    ours, theirs = (load(file.read_bytes()) for file in files)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -13,39 +14,40 @@ from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
 from cosmos_ray.checkpoint.trained import TrainedModel
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import WEIGHT_INDEX, read_json
-from cosmos_ray.storage import write_atomically
+from cosmos_ray.storage import Place, files_in, names_in, write_atomically
+from cosmos_ray.storage.copies import cache_for, copy_out, move_in
 
 _EARLIER = (EXPORT_RECORD, "config.json", "model*.safetensors*", "adapter_*")
 
 
 def export(
     checkpoint: Checkpoint,
-    target: Path,
+    target: Place,
     precision: str | None = None,
     form: str | None = None,
     base: str | None = None,
 ) -> None:
     """Fill `target` once all is written. Of what it held, only an earlier export's files go."""
-    source, draft = checkpoint.folder / "trainer", target / ".draft"
+    source = checkpoint.folder / "trainer"
     origin = Origin.read(source)
-    model = TrainedModel(source, origin, base)
+    draft = target / ".draft" if isinstance(target, Path) else cache_for("drafts", target)
     shutil.rmtree(draft, ignore_errors=True)
-    shutil.copytree(source / "assets", draft)
     try:
+        copy_out(source / "assets", draft)
+        model = TrainedModel(source, draft, origin, base)
         if (form or origin.export) == "adapter":
             _write_adapter(model, origin, draft, precision or "float32")
         else:
             _write_model(model, origin, draft, precision or checkpoint.manifest.precision)
         # The record comes last, so an export without one is known to be incomplete.
-        for old in [path for pattern in _EARLIER for path in target.glob(pattern)]:
-            old.unlink()
-        for file in [path for path in draft.rglob("*") if path.is_file()]:
-            placed = target / file.relative_to(draft)
-            placed.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(placed)
+        held = names_in(target)
+        for old in [name for pattern in _EARLIER for name in held if fnmatchcase(name, pattern)]:
+            (target / old).unlink()
+        for name in files_in(draft):
+            move_in(draft / name, target / name)
         write_atomically(target / EXPORT_RECORD, json.dumps({"step": checkpoint.manifest.step}))
     finally:
-        shutil.rmtree(draft)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_model(model: TrainedModel, origin: Origin, folder: Path, precision: str) -> None:

@@ -9,6 +9,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import PIPELINE_INDEX, fingerprint, model_folder, whole_folder
 from cosmos_ray.models.stored import index_weights
 from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.storage import Place
 
 ORIGIN = "origin.json"
 
@@ -23,7 +24,7 @@ class Origin:
     export: str  # "merged" or "adapter", unless the user asks otherwise
 
     @classmethod
-    def read(cls, folder: Path) -> "Origin":
+    def read(cls, folder: Place) -> "Origin":
         origin = cls(**json.loads((folder / ORIGIN).read_bytes()))
         for name in map(Path, origin.file_of.values()):
             if name.is_absolute() or ".." in name.parts:

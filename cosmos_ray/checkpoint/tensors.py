@@ -3,7 +3,6 @@
 import pickle
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from cosmos_ray.checkpoint.dcp_files import Files
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.parallel.world import World
-from cosmos_ray.storage import checksum
+from cosmos_ray.storage import Place
 
-PendingSave = Future[dict[Path, str]]
+PendingSave = Future[dict[str, str]]
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -43,8 +43,12 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class TensorReader(dcp.FileSystemReader):
+    def __init__(self, folder: Place) -> None:
+        super().__init__(".")
+        self.fs, self.path, self._folder = Files(), str(folder), folder
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        path = Path(self.path, ".metadata")
+        path = self._folder / ".metadata"
         try:
             with path.open("rb") as file:
                 metadata = _MetadataUnpickler(file).load()
@@ -56,18 +60,18 @@ class TensorReader(dcp.FileSystemReader):
         return metadata
 
 
-def save_tensors(state: dict[str, Tensor], folder: Path, world: World) -> PendingSave:
+def save_tensors(state: dict[str, Tensor], folder: Place, world: World) -> PendingSave:
     """Returns once the state is copied. The future gives the checksums of this rank's files."""
-    writing: Any = dcp.async_save(
-        state, storage_writer=dcp.FileSystemWriter(folder), process_group=world.storage_group
-    )
+    files, writer = Files(), dcp.FileSystemWriter(".", sync_files=False)
+    writer.fs, writer.path = files, str(folder)
+    writing: Any = dcp.async_save(state, storage_writer=writer, process_group=world.storage_group)
 
-    def finish() -> dict[Path, str]:
+    def finish() -> dict[str, str]:
         try:
             writing.result()
         except CheckpointException as error:  # a BaseException, which would end the actor
             raise RunError(f"Writing {folder} failed: {_first_cause(error)}") from None
-        return {path: checksum(path) for path in folder.glob(f"__{world.rank}_*.distcp")}
+        return files.checksums
 
     background = ThreadPoolExecutor(max_workers=1)
     pending = background.submit(finish)
@@ -75,7 +79,7 @@ def save_tensors(state: dict[str, Tensor], folder: Path, world: World) -> Pendin
     return pending
 
 
-def load_tensors(state: dict[str, Tensor], folder: Path, world: World | None = None) -> None:
+def load_tensors(state: dict[str, Tensor], folder: Place, world: World | None = None) -> None:
     """Fill `state` in place: each rank its shards, or with no `world` this process alone."""
     try:
         with warnings.catch_warnings():

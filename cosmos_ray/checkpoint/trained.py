@@ -13,6 +13,7 @@ from cosmos_ray.models.library import empty_model
 from cosmos_ray.models.source import read_json
 from cosmos_ray.models.stored import StoredWeights
 from cosmos_ray.models.tuning import ADAPTER_RECORD, plain_name
+from cosmos_ray.storage import Place
 
 _PREFIX = "model."
 
@@ -20,10 +21,10 @@ _PREFIX = "model."
 class TrainedModel:
     """The starting model is opened only if a tensor is asked for that the checkpoint lacks."""
 
-    def __init__(self, folder: Path, origin: Origin, base: str | None) -> None:
+    def __init__(self, folder: Place, assets: Path, origin: Origin, base: str | None) -> None:
         self._folder, self._origin, self._base, self._base_found = folder, origin, base, False
-        library = empty_model(folder / "assets")
-        self._stored = StoredWeights(library, folder, origin.file_of)
+        library = empty_model(assets)
+        self._stored = StoredWeights(library, assets, origin.file_of)
         first_name = {id(p): name for name, p in library.named_parameters()}
         every = library.named_parameters(remove_duplicate=False)
         self._tied_to = {name: first_name[id(p)] for name, p in every}
@@ -38,9 +39,7 @@ class TrainedModel:
         if (folder / ADAPTER_RECORD).is_file():
             from cosmos_ray.models.adapter import Adapter
 
-            self.adapter = Adapter(
-                empty_model(folder / "assets"), **read_json(folder / ADAPTER_RECORD)
-            )
+            self.adapter = Adapter(empty_model(assets), **read_json(folder / ADAPTER_RECORD))
 
     def base_folder(self) -> Path:
         if not self._base_found:

@@ -4,13 +4,14 @@ import argparse
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import locate, names_in
+from cosmos_ray.storage.workdir import refuse_as_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="DIR", help="a new or empty folder"
+        "-o", "--output", required=True, metavar="DIR", help="a new or empty folder, or s3://"
     )
     parser.add_argument(
         "--best", action="store_true", help="the run's best validated checkpoint, not its latest"
@@ -35,9 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from cosmos_ray.checkpoint.store import find_checkpoint
 
-    checkpoint = find_checkpoint(local_path(arguments.source, "export"), arguments.best)
-    target = local_path(arguments.output, "--output")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    checkpoint = find_checkpoint(locate(arguments.source, "export"), arguments.best)
+    target = locate(arguments.output, "--output")
+    refuse_as_output(target, "--output")
+    if target.is_file() or names_in(target):
         raise UserError(f"--output: {target} exists and is not empty. Choose another folder.")
     with Console() as console:
         console.doing(f"exporting {checkpoint.folder}")

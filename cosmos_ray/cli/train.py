@@ -1,11 +1,14 @@
 """Run a recipe, or resume it where it stopped."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console
+from cosmos_ray.storage import Place
+from cosmos_ray.storage.workdir import in_ray_job
+
+UNFINISHED = 75  # EX_TEMPFAIL
 
 _LABELS = {
     "val/reward_mean": "reward",
@@ -45,10 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
                 console.say("\nTry next:")
             for advice in recipe.about.next_steps:
                 console.say("  " + advice.replace("RUN", str(result.output_dir)))
-    return 0
+    # Ray takes 0 for success, and KubeRay would not submit such a job again.
+    return UNFINISHED if in_ray_job() and not result.finished else 0
 
 
-def _before_and_after(folder: Path, metric: str) -> list[str]:
+def _before_and_after(folder: Place, metric: str) -> list[str]:
     """The same held-out prompts, answered before training and at its end."""
     from cosmos_ray.controller.journal import METRICS, SAMPLES, read_records
 

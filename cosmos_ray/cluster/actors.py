@@ -1,24 +1,29 @@
 """A group of workers as named Ray actors."""
 
+import re
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cosmos_ray.cluster.group import Arguments, Member
 from cosmos_ray.cluster.layout import Slot
-from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.plugins import load_object, loaded_files
+from cosmos_ray.errors import Fault, RunError, UserError
+from cosmos_ray.plugins import load_object, loaded_files, search_in, user_folders
 from cosmos_ray.protocols.batch import Handle, Payload
 
 _NO_BARS = {"TQDM_DISABLE": "1"}  # in the driver's log, each redraw would be a line
 # glibc otherwise returns every large tensor to the kernel, and pays page faults to get it back.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# What a rank raises when another one has gone.
+_LOST_PEER = re.compile(r"gloo/transport|Dist(Backend|Network|Store)Error|ncclRemoteError")
+_CAUSE_S = 3.0  # for the news of that other rank to arrive
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class Stored:
 class Worker:
     """The actor: a thin shell around a plain worker, imported only once the GPU is assigned."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, folders: list[str]) -> None:
+        search_in(folders)
         self._label = label
         self._worker: Any = None
 
@@ -68,27 +74,26 @@ class ActorGroup:
     ) -> None:
         self.size = len(slots)
         self._role, self._worker_class, self._timeout_s = role, worker_class, timeout_s
+        self._slots, self._reservation = slots, reservation
+        # The dashboard lists actors by their class.
+        self._class = ray.remote(type(role.title(), (Worker,), {}))
+        self._actors = [self._new_actor(rank) for rank in range(self.size)]
+        self._starts: dict[int, Any] = {}
         self._broken = False
-        self._actors = [
-            ray.remote(Worker)
-            .options(
-                name=f"{role}-{rank}-{reservation.id.hex()[:8]}",
-                num_cpus=slot.cpus,
-                num_gpus=slot.gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(reservation, slot.bundle),
-                runtime_env={"env_vars": _NO_BARS | ({} if slot.gpus else _KEEP_FREED_MEMORY)},
-            )
-            .remote(f"{role} {rank}")
-            for rank, slot in enumerate(slots)
-        ]
 
     def start(self, *args: Any) -> Callable[[], object]:
         nodes = self._wait("start", [actor.node.remote() for actor in self._actors])
-        started = [
-            actor.start.remote(self._worker_class, Member(rank, self.size, nodes.count(node)), args)
-            for rank, (actor, node) in enumerate(zip(self._actors, nodes, strict=True))
-        ]
-        return lambda: self._wait("start", started)
+        for rank in set(range(self.size)) - self._starts.keys():
+            member = Member(rank, self.size, nodes.count(nodes[rank]))
+            self._starts[rank] = self._actors[rank].start.remote(self._worker_class, member, args)
+        return lambda: self._wait("start", [self._starts[rank] for rank in range(self.size)])
+
+    def discard(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            ray.kill(self._actors[rank])
+            self._actors[rank] = self._new_actor(rank)
+            self._starts.pop(rank, None)
+        self._broken = False
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
         calls = zip(self._actors, arguments, strict=True)
@@ -109,25 +114,51 @@ class ActorGroup:
         for actor in self._actors:
             ray.kill(actor)
 
+    def _new_actor(self, rank: int) -> Any:
+        slot = self._slots[rank]
+        return self._class.options(
+            name=f"{self._role}-{rank}-{uuid.uuid4().hex[:8]}",
+            num_cpus=slot.cpus,
+            num_gpus=slot.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._reservation, slot.bundle),
+            runtime_env={"env_vars": _NO_BARS | ({} if slot.gpus else _KEEP_FREED_MEMORY)},
+        ).remote(f"{self._role} {rank}", user_folders())
+
     def _wait(self, method: str, references: list[Any]) -> list[Any]:
         """Raise at the first failure: the other ranks may be waiting for that one for ever."""
         if self._broken:
             raise RunError(f"The {self._role} group has failed.")
         self._broken = True  # until every rank has answered
         deadline = time.monotonic() + self._timeout_s
-        results, pending = {}, references
+        results, pending, echo = {}, references, None
         while pending:
             ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
             if not ready:
-                late = ", ".join(str(references.index(reference)) for reference in pending)
-                raise RunError(
-                    f"{self._role} rank {late} did not finish `{method}` within "
-                    f"cluster.call_timeout_s={self._timeout_s:g}."
-                )
+                raise echo or self._late(method, [references.index(each) for each in pending])
             rank = references.index(ready[0])
-            results[rank] = fetch_result(ready[0], f"{self._role} rank {rank}, in `{method}`")
+            who = f"{self._role} rank {rank}, in `{method}`,"
+            try:
+                results[rank] = fetch_result(ready[0], who)
+            except Fault as fault:
+                raise Fault(str(fault), self._role, [rank]) from None
+            except RunError as error:
+                if not _LOST_PEER.search(str(error)):
+                    raise
+                reason = str(error).strip().splitlines()[-1]
+                echo = Fault(f"{who} lost another rank: {reason:.300}", self._role, [rank])
+                deadline = min(deadline, time.monotonic() + _CAUSE_S)
+        if echo:
+            raise echo
         self._broken = False
         return [results[rank] for rank in range(len(references))]
+
+    def _late(self, method: str, ranks: list[int]) -> Fault:
+        return Fault(
+            f"{self._role} rank {', '.join(map(str, ranks))} did not finish `{method}` within "
+            f"cluster.call_timeout_s={self._timeout_s:g}.",
+            self._role,
+            ranks,
+        )
 
 
 def send_user_classes_whole() -> None:
@@ -136,11 +167,25 @@ def send_user_classes_whole() -> None:
         ray.cloudpickle.register_pickle_by_value(module)
 
 
-def fetch_result(reference: Any, who: str) -> Any:
+def fetch_result(reference: Any, who: str, timeout_s: float | None = None) -> Any:
     """`ray.get`, with our own errors unwrapped and all others attributed to `who`."""
     try:
-        return ray.get(reference)
-    except RayError as error:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, UserError | RunError):
+        return ray.get(reference, timeout=timeout_s)
+    except RayTaskError as error:
+        if isinstance(error.cause, UserError | RunError):
             raise error.cause from None
-        raise RunError(f"{who}, failed: {error}") from None
+        if isinstance(error.cause, ObjectLostError):
+            raise Fault(f"{who} lost data with the node that held it.") from None
+        raise RunError(f"{who} failed: {error}") from None
+    except GetTimeoutError:
+        raise Fault(f"{who} did not answer within {timeout_s:g} s.") from None
+    except RayError as error:
+        raise Fault(f"{who} died: {cause_of_death(error)}") from None
+
+
+def cause_of_death(error: Exception) -> str:
+    """Ray's account, without its list of ids and its guesses."""
+    lines = [line for line in str(error).splitlines() if line and not line.startswith("\t")]
+    if "SYSTEM_ERROR" in str(error):
+        return "its process was killed, perhaps for lack of memory, or crashed."
+    return f"{' '.join(lines[1:] or lines):.500}"

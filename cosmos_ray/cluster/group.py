@@ -1,6 +1,6 @@
 """A group of workers of one role, and its in-process form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +27,9 @@ class Group(Protocol):
     def start(self, *args: Any) -> Callable[[], object]:
         """Begin building each rank's `worker_class(member, *args)`; the result waits for them."""
 
+    def discard(self, ranks: Iterable[int]) -> None:
+        """End these workers. `start` then builds new ones, and leaves the others as they are."""
+
     def call(self, method: str, arguments: Arguments) -> list[Any]: ...
 
     def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
@@ -43,13 +46,16 @@ class LocalGroup:
 
     size = 1
 
-    def __init__(self, worker_class: str) -> None:
-        self._worker_class = worker_class
+    def __init__(self, worker_class: str, member: Member | None = None) -> None:
+        self._worker_class, self._member = worker_class, member or Member()
         self.worker: Any = None
 
     def start(self, *args: Any) -> Callable[[], object]:
-        self.worker = load_object(self._worker_class, "worker")(Member(), *args)
+        self.worker = load_object(self._worker_class, "worker")(self._member, *args)
         return lambda: None
+
+    def discard(self, ranks: Iterable[int]) -> None:
+        self.close()
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
         return [getattr(self.worker, method)(*args) for args in arguments]

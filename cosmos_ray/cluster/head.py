@@ -6,6 +6,7 @@ import sys
 
 import ray
 
+from cosmos_ray.cluster.session import EMBEDDED_LABEL
 from cosmos_ray.processes import kill_descendants
 
 
@@ -17,6 +18,7 @@ def main(dashboard: bool, home: str) -> None:
             address="local",
             include_dashboard=dashboard,
             dashboard_host="127.0.0.1",
+            labels={EMBEDDED_LABEL: "true"},
             log_to_driver=False,
             logging_level="ERROR",
         )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from cosmos_ray.errors import UserError
 
 Resources = dict[str, float]
-DATA_CPUS = 0.1  # kept free for each of Ray Data's actors
 
 
 @dataclass(frozen=True)
@@ -62,14 +61,9 @@ def _reservable(cpus: float) -> float:
     return round(cpus, 4)  # Ray counts in ten-thousandths
 
 
-def require_capacity(
-    layout: Layout, nodes: Sequence[Mapping[str, float]], data_workers: int = 1
-) -> None:
-    """Refuse a layout that these nodes could not hold even if they were idle."""
-    bundles = [*layout.bundles, *[{"CPU": DATA_CPUS}] * data_workers]
-    asked = "\n  ".join(
-        ["The run asks for:", *layout.describe(), f"data: {DATA_CPUS * data_workers:g} CPU"]
-    )
+def shortfall(layout: Layout, nodes: Sequence[Mapping[str, float]]) -> str | None:
+    """What these nodes would lack even if they were idle, and what to do about it."""
+    bundles = layout.bundles
     for resource in ("GPU", "CPU"):
         needed = _reservable(sum(bundle.get(resource, 0) for bundle in bundles))
         present = sum(node.get(resource, 0) for node in nodes)
@@ -78,9 +72,9 @@ def require_capacity(
                 "GPU": "Lower trainer.workers, set cluster.device=cpu",
                 "CPU": "Lower a role's workers or cpus",
             }[resource]
-            raise UserError(
+            return (
                 f"The cluster is short of {needed - present:g} {resource}: the run needs "
-                f"{needed:g} and it has {present:g}. {remedy}, or add nodes. {asked}"
+                f"{needed:g} and it has {present:g}. {remedy}, or add nodes."
             )
     for bundle in bundles:
         room = sum(
@@ -89,7 +83,8 @@ def require_capacity(
         )
         if room < (needed := bundles.count(bundle)):
             shape = " and ".join(f"{size:g} {name}" for name, size in bundle.items())
-            raise UserError(
+            return (
                 f"The cluster is short of {needed - room} places with {shape} on one node: the "
-                f"run needs {needed} and it has {room}. Lower a role's workers or cpus. {asked}"
+                f"run needs {needed} and it has {room}. Lower a role's workers or cpus."
             )
+    return None

@@ -14,8 +14,10 @@ from pathlib import Path
 
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.processes import environment
 from cosmos_ray.progress import Progress
 
+EMBEDDED_LABEL = "cosmos-ray/embedded"
 _ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -55,7 +57,7 @@ def _embedded_head(dashboard: bool, progress: Progress) -> Iterator[str]:
     home = Path(tempfile.mkdtemp(prefix="cosmos-ray-"))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     log = home / "head.log"
-    with _environment(_ON_LOOPBACK | _token(home)), _loopback_only(), log.open("w") as errors:
+    with environment(_ON_LOOPBACK | _token(home)), _loopback_only(), log.open("w") as errors:
         search_path = [_PROJECT_ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
         head = subprocess.Popen(
             [sys.executable, "-P", "-m", "cosmos_ray.cluster.head", str(dashboard), str(home)],
@@ -116,17 +118,3 @@ def _loopback_only() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
-
-
-@contextmanager
-def _environment(changes: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -54,8 +54,10 @@ class ClusterSettings(Section):
     address: Text | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dashboard: bool = False
-    placement_timeout_s: PositiveFloat = 300
+    placement_timeout_s: PositiveFloat = 900
     call_timeout_s: PositiveFloat = 7200
+    storage_timeout_s: PositiveFloat = 600
+    max_restarts: NonNegativeInt = 5
 
 
 class ModelSource(Section):

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from cosmos_ray.config.base import Device, Fraction, GroupSettings, Precision, Section, Text, listed
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import locate
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[tuple[Text, ...], listed()]  # parts of parameters' names
@@ -76,7 +76,7 @@ class AdapterSettings(Section):
     @field_validator("path")
     @classmethod
     def _absolute(cls, path: str | None) -> str | None:
-        return path and str(local_path(path, "rl.adapters.path"))
+        return path and str(locate(path, "rl.adapters.path"))
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:

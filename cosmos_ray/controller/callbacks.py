@@ -4,7 +4,6 @@ import inspect
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.sections import CallbackSettings, Recipe
@@ -13,6 +12,7 @@ from cosmos_ray.plugins import describe_failure, load_object
 from cosmos_ray.protocols.algorithm import Goal
 from cosmos_ray.protocols.batch import Metrics
 from cosmos_ray.protocols.seeds import seed_for
+from cosmos_ray.storage import Place, locate
 
 HOOKS = ("on_step", "on_validation", "on_save")
 
@@ -23,8 +23,8 @@ class Event:
     metrics: Metrics  # what is added here before a save is logged with the step
     state: dict[str, Any]  # the callback's own, as JSON; checkpoints keep it
     goal: Goal
-    output_dir: Path
-    checkpoint: Path | None = None
+    output_dir: Place
+    checkpoint: Place | None = None
     reason_to_stop: str | None = None
 
     def stop(self, reason: str) -> None:
@@ -64,7 +64,7 @@ class EarlyStopping:
 
 class Callbacks:
     def __init__(self, recipe: Recipe, goal: Goal, saved: dict[str, Any] | None = None) -> None:
-        self._goal, self._folder = goal, Path(recipe.job.output_dir)
+        self._goal, self._folder = goal, locate(recipe.job.output_dir)
         self._callbacks: dict[str, Any] = {}
         for settings in recipe.rl.callbacks:
             label = settings.name.rpartition(":")[2]
@@ -76,7 +76,7 @@ class Callbacks:
         self._states = {label: (saved or {}).get(label, {}) for label in self._callbacks}
         self.reason_to_stop: str | None = None
 
-    def call(self, hook: str, step: int, metrics: Metrics, checkpoint: Path | None = None) -> None:
+    def call(self, hook: str, step: int, metrics: Metrics, checkpoint: Place | None = None) -> None:
         for label, callback in self._callbacks.items():
             if hasattr(callback, hook):
                 event = Event(

@@ -5,18 +5,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
+from cosmos_ray.checkpoint.resume import newest_sound
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.model_check import RESOLVED
 from cosmos_ray.controller.plan import Plan
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
-from cosmos_ray.storage import write_atomically
+from cosmos_ray.storage import workdir, write_atomically
+from cosmos_ray.storage.lease import lease
 
 _OUTPUTS = ("metrics.jsonl", "samples.jsonl", "export", "checkpoints")
 # Where a run happens, not what it computes. Model and data are compared by their contents.
@@ -27,16 +29,19 @@ _PLACES = ("model.path", "teacher.path", "adapters.path", ".revision", "data.pat
 def check_folder(plan: Plan, progress: Progress) -> None:
     """Refuse to write over anything that this run could not make again."""
     folder = plan.folder
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"job.output_dir: {existing} is not a folder that can be written to.")
+    if isinstance(folder, Path):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"job.output_dir: {existing} is not a folder that can be written to.")
+    elif folder.is_file():
+        raise UserError(f"job.output_dir: {folder} is a file.")
     remedy = "Choose another job.name or job.output_dir."
     if not (folder / RESOLVED).is_file():
         if foreign := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise UserError(
                 f"job.output_dir: {folder} is not a run, yet has {foreign[0]}. {remedy}"
             )
-    elif not CheckpointStore(folder).latest():
+    elif not CheckpointStore(folder).committed():
         if (folder / "export").exists() and not plan.complete:
             raise UserError(
                 f"job.output_dir: {folder} has a trained model, and no checkpoint to go on "
@@ -51,26 +56,26 @@ def check_folder(plan: Plan, progress: Progress) -> None:
 
 
 @contextmanager
-def occupy(plan: Plan) -> Iterator[Plan]:
-    """Lock the folder, record the recipe, and put the checked rows where every actor sees them."""
-    folder = plan.folder
-    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"job.output_dir: another run is using {folder}.") from None
-    rows = folder / ".rows"
-    try:
+def occupy(plan: Plan, progress: Progress) -> Iterator[Plan]:
+    """Lock the folder, settle on a sound checkpoint, and record the recipe."""
+    folder, rows = plan.folder, plan.desk / ".rows"
+    scratch = rows if plan.desk == folder else plan.desk
+    with lease(folder, progress.say) as held:
         latest = CheckpointStore(folder).latest()
         if latest and (plan.resume is None or latest.manifest != plan.resume.manifest):
             raise UserError(f"job.output_dir: another run has just saved to {folder}. Start again.")
+        if not (own := newest_sound(folder, progress)) and plan.resume:
+            progress.doing(f"verifying {plan.resume.folder}")
+            plan.resume.verify()
+        shutil.rmtree(scratch, ignore_errors=True)
+        CheckpointStore(folder).discard_unfinished()  # which may be what filled the disk
         write_atomically(folder / RESOLVED, _as_yaml(plan.recipe))
-        shutil.rmtree(rows, ignore_errors=True)
-        yield replace(plan, data=plan.data.move_to(rows))
-    finally:
-        shutil.rmtree(rows, ignore_errors=True)
-        lock.release()
+        plan.desk.mkdir(parents=True, exist_ok=True)
+        try:
+            yield replace(plan, data=plan.data.move_to(rows), resume=own or plan.resume, lease=held)
+        finally:
+            if not held.lost:
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def export_final(plan: Plan, step: int, progress: Progress) -> None:
@@ -87,6 +92,8 @@ def export_final(plan: Plan, step: int, progress: Progress) -> None:
 def _as_yaml(recipe: Recipe) -> str:
     """A recipe in its own right: `${` in a user's text is escaped, so that it stays text."""
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    if unpacked := workdir.root():  # the next job will have it elsewhere
+        text = text.replace(f"{unpacked}/", "./")
     return text.replace("${", "\\${")
 
 

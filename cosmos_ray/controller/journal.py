@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import io
 import json
 import math
 import time
@@ -13,10 +14,11 @@ from typing import Any, Self
 from tensorboardX import SummaryWriter
 
 from cosmos_ray.config.sections import Recipe
-from cosmos_ray.progress import Progress
+from cosmos_ray.controller.link import Link
+from cosmos_ray.controller.plan import Plan
 from cosmos_ray.protocols.batch import Metrics, Transcript
 from cosmos_ray.protocols.seeds import seed_for
-from cosmos_ray.storage import write_atomically
+from cosmos_ray.storage import Place, write_atomically
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 _ON_STEP_LINE = (
@@ -43,29 +45,31 @@ def step_line(step: int, max_steps: int, metrics: Metrics) -> str:
     return "  ".join([f"step {step:4d}/{max_steps}", *fields])
 
 
-def read_records(path: Path) -> Iterator[dict[str, Any]]:
+def read_records(path: Place) -> Iterator[dict[str, Any]]:
     """Leaves out a line that a kill cut short."""
     if path.is_file():
-        with path.open(encoding="utf-8", errors="replace") as file:
+        with io.TextIOWrapper(path.open("rb"), "utf-8", "replace") as file:
             for line in file:
                 with contextlib.suppress(ValueError):
                     yield json.loads(line)
 
 
 class Journal:
-    def __init__(self, recipe: Recipe, resumed_step: int | None, progress: Progress) -> None:
-        """Records after `resumed_step` are dropped, since those steps are about to be redone."""
-        self._folder = Path(recipe.job.output_dir)
-        self._max_steps, self._progress = recipe.rl.max_steps, progress
-        first_new = 0 if resumed_step is None else resumed_step + 1
+    def __init__(self, plan: Plan, link: Link) -> None:
+        """Records after the plan's checkpoint are dropped: those steps are about to be redone."""
+        recipe, self._folder = plan.recipe, plan.desk
+        self._max_steps, self._link = recipe.rl.max_steps, link
+        first_new = plan.first_step + 1 if plan.resume else 0
         for name in (METRICS, SAMPLES):
-            kept = [r for r in read_records(self._folder / name) if r["step"] < first_new]
+            kept = [r for r in read_records(plan.folder / name) if r["step"] < first_new]
             write_atomically(self._folder / name, "".join(map(_line, kept)))
         self.last: Metrics = {}
         for record in read_records(self._folder / METRICS):
             self.last = record
         self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=first_new)
-        self._wandb = _start_wandb(recipe) if recipe.job.wandb_mode != "disabled" else None
+        self._wandb = (
+            _start_wandb(recipe, plan.desk) if recipe.job.wandb_mode != "disabled" else None
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +83,8 @@ class Journal:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self.last = {"step": step, "time": time.time()} | finite
         self._append(METRICS, [self.last])
-        self._progress.say(step_line(step, self._max_steps, metrics))
+        self._link.progress.say(step_line(step, self._max_steps, metrics))
+        self._link.logged(self.last)
         for name, value in finite.items():
             self._board.add_scalar(name, value, step)
         self._board.flush()
@@ -109,7 +114,7 @@ def _line(record: dict[str, Any]) -> str:
     return json.dumps(record, ensure_ascii=False).encode(errors="replace").decode() + "\n"
 
 
-def _start_wandb(recipe: Recipe) -> Any:
+def _start_wandb(recipe: Recipe, folder: Path) -> Any:
     import wandb
 
     run = wandb.init(
@@ -118,7 +123,7 @@ def _start_wandb(recipe: Recipe) -> Any:
         id=f"{seed_for(recipe.job.output_dir):x}",
         resume="allow",
         mode=recipe.job.wandb_mode,
-        dir=recipe.job.output_dir,
+        dir=folder,
         config=recipe.model_dump(mode="json"),
         settings=wandb.Settings(silent=True, console="off"),
     )

@@ -1,73 +1,86 @@
 """The one loop: collect, update, publish, validate, record, save."""
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from cosmos_ray.checkpoint.store import Manifest
 from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.config.base import Device
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
-from cosmos_ray.controller.journal import Journal
+from cosmos_ray.controller.journal import METRICS, Journal, read_records
+from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.controller.row_check import encoder_of
 from cosmos_ray.controller.saver import Saver
+from cosmos_ray.controller.showcase import Showcase
 from cosmos_ray.controller.team import Team
 from cosmos_ray.data.stream import Stream
-from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.progress import Progress
+from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
+from cosmos_ray.protocols.roles import RolloutSpec
+from cosmos_ray.storage import Place
 
 MAX_SKIPPED_STEPS = 10  # in a row, for gradients that are not finite
+Load = Callable[[Stream, int, int], Iterator[Batch]]  # from a position, for so many steps
 
 
 @dataclass(frozen=True)
 class RunResult:
-    output_dir: Path
+    output_dir: Place
     metrics: Metrics  # of the last step
     step: int
     finished: bool  # false when a signal stopped the run early
 
 
+def result_so_far(plan: Plan) -> RunResult:
+    """Of a run that takes no further step."""
+    done = [r for r in read_records(plan.folder / METRICS) if r["step"] <= plan.first_step]
+    return RunResult(plan.folder, done[-1] if done else {}, plan.first_step, plan.complete)
+
+
 class Loop:
-    def __init__(self, plan: Plan, device: Device, progress: Progress, stop: threading.Event):
-        self._plan, self._device, self._progress, self._stop = plan, device, progress, stop
+    def __init__(self, plan: Plan, device: Device, link: Link, load: Load = Stream.read) -> None:
+        self._plan, self._device, self._link, self._load = plan, device, link, load
+        self._progress, self._stop = link.progress, link.stop
         recipe, self._rl = plan.recipe, plan.recipe.rl
         self._algorithm = algorithm_of(recipe)
         specs, order = self._algorithm.roles(), plan.data.order(self._rl.seed)
         self._stream = Stream(
             plan.data.training, order, self._algorithm.rows_per_step, encoder_of(recipe, specs)
         )
-        self._team = Team(specs, recipe, self._stream, progress)
+        self._team = Team(specs, recipe, self._stream, link)
+        self._samples = any(isinstance(spec, RolloutSpec) for spec in specs.values())
         states = plan.resume.manifest.callbacks if plan.resume else None
         self._callbacks = Callbacks(recipe, self._algorithm.goal, states)
         self._finished = False
-        self._step = plan.resume.manifest.step if plan.resume else 0
+        self._step = plan.first_step
         self._rows_seen = plan.resume.manifest.rows_seen if plan.resume else 0
         self._skipped_steps = 0
 
-    def run(self, new_group: GroupFactory, prefetch: bool) -> RunResult:
+    def run(self, new_group: GroupFactory) -> RunResult:
         plan, team = self._plan, self._team
         with team:
-            batches = self._batches(prefetch)  # first, so that the loader starts while the roles do
+            self._start_loading()  # first, so that the loader starts while the roles do
             team.start(new_group, self._device)
             if plan.resume:
                 self._progress.doing(f"restoring {plan.resume.folder}")
                 for learner in team.learners():
                     learner.on_all("restore", plan.resume.folder / learner.name)
             team.publish(self._step)
-            saver = Saver(plan, team.learners(), self._callbacks, self._progress)
-            resumed_step = self._step if plan.resume else None
-            with Journal(plan.recipe, resumed_step, self._progress) as journal:
+            with Showcase(plan) as showcase, Journal(plan, self._link) as journal:
+                saver = Saver(plan, team.learners(), self._callbacks, self._link, showcase.upload)
+                ending = "Interrupted"
                 try:
-                    self._train(batches, journal, saver)
+                    self._train(journal, saver)
+                    ending = "Finished" if self._finished else "Stopped"
                 except Exception:
                     saver.rescue()
                     raise
+                finally:
+                    showcase.status = f"{ending} at step {self._step} of {self._rl.max_steps}"
         return RunResult(plan.folder, journal.last, self._step, self._finished)
 
-    def _train(self, batches: Iterator[Batch], journal: Journal, saver: Saver) -> None:
+    def _train(self, journal: Journal, saver: Saver) -> None:
         rl, validation, callbacks = self._rl, self._rl.validation, self._callbacks
         metrics: Metrics = {}
         if validation.enabled and validation.before_training and self._step == 0:
@@ -75,7 +88,7 @@ class Loop:
             if metrics:
                 journal.log(0, metrics)
         while not self._finished and not self._stop.is_set():
-            rows = self._next_rows(batches, saver)
+            rows = self._next_rows(saver)
             self._step += 1
             metrics = self._take_step(rows, journal)
             saver.commit(wait=False)
@@ -84,9 +97,14 @@ class Loop:
             if validation.enabled and (self._is_last() or periodic):
                 self._validate(metrics, journal)
             journal.log(self._step, metrics)
+            self._link.restarts.reach(self._step)
             self._finished, score = self._is_last(), self._score(metrics)
-            if saver.is_due(self._step, score) or (self._finished and rl.save_final):
+            urgent = self._link.save.is_set()
+            if urgent or saver.is_due(self._step, score) or (self._finished and rl.save_final):
                 saver.begin(self._manifest(score), metrics)
+            if urgent:
+                saver.commit(wait=True)
+                self._link.save.clear()
         if not self._finished and self._step > saver.last_step:
             saver.begin(self._manifest(None), metrics)
         saver.commit(wait=True)
@@ -96,13 +114,18 @@ class Loop:
     def _is_last(self) -> bool:
         return self._step == self._rl.max_steps or self._callbacks.reason_to_stop is not None
 
-    def _next_rows(self, batches: Iterator[Batch], saver: Saver) -> Batch:
+    def _next_rows(self, saver: Saver) -> Batch:
         self._team.clock.read()
         self._progress.doing(f"step {self._step + 1}: loading its rows")
         try:
             with self._team.clock.time("e2e_step"), self._team.clock.time("data"):
-                return next(batches)
-        except UserError:  # a file that cannot be decoded need not cost the steps before it
+                while True:
+                    try:
+                        return next(self._batches)
+                    except Fault as fault:
+                        self._link.recover(fault, "Starting new ones.")
+                        self._start_loading()
+        except (UserError, RunError):  # a bad file need not cost the steps before it
             if self._step > saver.last_step:
                 saver.begin(self._manifest(None), {})
             raise
@@ -114,6 +137,7 @@ class Loop:
         if overlong := drawn - len(rows.groups()):  # which only their decoded media could show
             metrics["train/overlong_row_count"] = overlong
             self._progress.say(f"warning: step {step}: left out {overlong} overlong rows")
+        batch = rows
         if rows.rows:
             with team.clock.time("e2e_step"):
                 self._progress.doing(f"step {step}: collecting")
@@ -123,7 +147,17 @@ class Loop:
                 team.publish(step)
             journal.show(step, "train", batch.transcripts)
         self._watch_skipped_updates(metrics)
-        return metrics | team.clock.read()
+        return metrics | self._pace(batch)
+
+    def _pace(self, batch: Batch) -> Metrics:
+        metrics, rows = self._team.clock.read(), batch.rows
+        metrics["perf/tokens_per_s"] = sum(row.cost for row in rows) / metrics["timer/e2e_step_s"]
+        if self._samples and rows:
+            ages = [self._step - 1 - row.version for row in rows]
+            metrics["train/staleness_mean"] = sum(ages) / len(ages)
+        if restarts := self._link.restarts.by_role.total():
+            metrics["cluster/restarts"] = restarts
+        return metrics
 
     def _validate(self, metrics: Metrics, journal: Journal) -> None:
         """Adds to `metrics`, unless a signal cuts it short."""
@@ -153,11 +187,8 @@ class Loop:
         metrics["timer/validation_s"] = self._team.clock.read()["timer/validation_s"]
         self._callbacks.call("on_validation", self._step, metrics)
 
-    def _batches(self, prefetch: bool) -> Iterator[Batch]:
-        start, steps = self._rows_seen, self._rl.max_steps - self._step
-        if prefetch:
-            return self._stream.prefetch(start, steps, self._plan.recipe.data.workers)
-        return self._stream.read(start, steps)
+    def _start_loading(self) -> None:
+        self._batches = self._load(self._stream, self._rows_seen, self._rl.max_steps - self._step)
 
     def _watch_skipped_updates(self, metrics: Metrics) -> None:
         skipped = metrics.get("train/skipped_update_count")

@@ -1,13 +1,13 @@
 """A recipe's models: found, pinned to their very files, and checked against its roles."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
 from cosmos_ray.config.sections import ModelSource, Recipe
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import (
+    adapter_folder,
     fingerprint,
     has_weights,
     is_local,
@@ -18,7 +18,7 @@ from cosmos_ray.models.source import (
 )
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.roles import RoleSpec, TrainerSpec
-from cosmos_ray.storage import checksum, local_path
+from cosmos_ray.storage import checksum, locate
 
 RESOLVED = "config_resolved.yaml"
 
@@ -41,11 +41,17 @@ def fingerprints(recipe: Recipe, fetch: bool, progress: Progress) -> dict[str, s
         folder = model_folder(model, fetch, f"{name}.path")
         if fetch or is_local(model) or has_weights(folder):
             found[f"{name}.path"] = fingerprint(folder)
-    adapters = recipe.rl.adapters
-    found["rl.adapters.path"] = (
-        checksum(Path(adapters.path, "adapter_model.safetensors")) if adapters.path else ""
-    )
+    saved = recipe.rl.adapters.path
+    weights = adapter_folder(saved) / "adapter_model.safetensors" if saved else None
+    found["rl.adapters.path"] = checksum(weights) if weights else ""
     return found
+
+
+def local_folders(recipe: Recipe) -> dict[str, str]:
+    """By key, those that each node must have."""
+    found = {f"{name}.path": m.path for name, m in _models(recipe).items() if is_local(m)}
+    saved = recipe.rl.adapters.path
+    return found | ({"rl.adapters.path": saved} if saved and "://" not in saved else {})
 
 
 def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> None:
@@ -110,17 +116,15 @@ def _with_saved_adapter(recipe: Recipe) -> Recipe:
     """Its export remembers the media settings too."""
     if not (adapters := recipe.rl.adapters).path:
         return recipe
-    folder, model = Path(_exported(adapters.path, "rl.adapters.path")), recipe.model
-    model = model.model_copy(update={"media": remembered_media(folder, model.media)})
-    rl = recipe.rl.model_copy(
-        update={"adapters": adapters.model_copy(update={"path": str(folder)})}
-    )
+    path, model = _exported(adapters.path, "rl.adapters.path"), recipe.model
+    model = model.model_copy(update={"media": remembered_media(adapter_folder(path), model.media)})
+    rl = recipe.rl.model_copy(update={"adapters": adapters.model_copy(update={"path": path})})
     return recipe.model_copy(update={"model": model, "rl": rl})
 
 
 def _exported(path: str, key: str) -> str:
     """A run's folder stands for its export."""
-    run = local_path(path, key)
+    run = locate(path, key)
     if not (run / RESOLVED).is_file():
         return path
     step, latest = exported_step(run / "export"), CheckpointStore(run).latest()

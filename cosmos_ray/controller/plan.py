@@ -8,19 +8,25 @@ from typing import Any
 from cosmos_ray.algorithms import algorithm_class
 from cosmos_ray.checkpoint.resume import resume_point
 from cosmos_ray.checkpoint.store import Checkpoint
+from cosmos_ray.cluster.layout import Layout
+from cosmos_ray.config.base import Device
 from cosmos_ray.config.compose import compose
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.validate import validate
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
-from cosmos_ray.controller.model_check import check_roles, fingerprints, pin_models
+from cosmos_ray.controller.model_check import check_roles, fingerprints, local_folders, pin_models
 from cosmos_ray.controller.row_check import RowCheck
+from cosmos_ray.controller.team import layout_of
 from cosmos_ray.data.dataset import Dataset, load_dataset
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.algorithm import Algorithm
 from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.copies import cache_for
+from cosmos_ray.storage.lease import Lease
+from cosmos_ray.storage.workdir import refuse_as_output
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,13 @@ class Plan:
     identity: dict[str, Any]
     yardstick: str  # validation scores compare only where this is the same
     resume: Checkpoint | None
+    local_files: dict[str, str]  # paths that every node must have, by what they are
+    lease: Lease | None = None  # once the run holds its folder
+
+    @property
+    def first_step(self) -> int:
+        """How many steps are done already."""
+        return self.resume.manifest.step if self.resume else 0
 
     @property
     def complete(self) -> bool:
@@ -39,8 +52,13 @@ class Plan:
         )
 
     @property
-    def folder(self) -> Path:
-        return Path(self.recipe.job.output_dir)
+    def folder(self) -> Place:
+        return locate(self.recipe.job.output_dir)
+
+    @property
+    def desk(self) -> Path:
+        """Where the driver's node keeps the files that grow: the run's folder, if that is local."""
+        return self.folder if isinstance(self.folder, Path) else cache_for("runs", self.folder)
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -49,12 +67,17 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     recipe_type = algorithm_class(values.get("algorithm")).recipe_type
     recipe = validate(recipe_type, values)
     settled = recipe.model_dump()
-    settled["job"]["output_dir"] = str(local_path(recipe.job.output_dir, "job.output_dir"))
+    settled["job"]["output_dir"] = str(locate(recipe.job.output_dir, "job.output_dir"))
+    refuse_as_output(settled["job"]["output_dir"], "job.output_dir")
     return validate(recipe_type, settled)
 
 
 def algorithm_of(recipe: Recipe) -> Algorithm:
     return algorithm_class(recipe.algorithm)(recipe)
+
+
+def layout_for(recipe: Recipe, device: Device) -> Layout:
+    return layout_of(algorithm_of(recipe).roles(), device, recipe.data.workers)
 
 
 def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = True) -> Plan:
@@ -69,16 +92,24 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
     check.finish(progress)
     identity = {"algorithm": recipe.algorithm.rpartition(":")[2].lower(), "rl.seed": recipe.rl.seed}
     identity |= data.identity | _trained_weights(specs) | fingerprints(recipe, weights, progress)
-    resume = resume_point(Path(recipe.job.output_dir), recipe.rl.resume, identity)
+    resume = resume_point(locate(recipe.job.output_dir), recipe.rl.resume, identity)
     if resume and resume.manifest.step > recipe.rl.max_steps:
         raise UserError(
             f"rl.max_steps={recipe.rl.max_steps}, but {resume.folder} is already at step "
             f"{resume.manifest.step}. Raise it, or choose another job.name."
         )
-    if resume and weights:
-        progress.doing(f"verifying {resume.folder}")
-        resume.verify()
-    return Plan(recipe, data, identity, _yardstick(recipe, list(specs.values()), data), resume)
+    files = local_folders(recipe) | check.local_media | _files_of_roles(recipe, specs)
+    yardstick = _yardstick(recipe, list(specs.values()), data)
+    return Plan(recipe, data, identity, yardstick, resume, files)
+
+
+def _files_of_roles(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> dict[str, str]:
+    """The user's Python files and reward models that workers open."""
+    paths = {"model.family": (recipe.model.family or "").rpartition(":")[0]}
+    for term in [t for spec in specs.values() if isinstance(spec, RewardSpec) for t in spec.terms]:
+        model = term.args["path"] if term.function == "model" else None
+        paths[f"rl.reward: {term.label}"] = model or term.function.rpartition(":")[0]
+    return {key: path for key, path in paths.items() if path.startswith("/")}
 
 
 def _trained_weights(specs: Mapping[str, RoleSpec]) -> dict[str, Any]:

@@ -6,14 +6,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cosmos_ray.cluster.group import Group
 from cosmos_ray.config.sampling import Sampling
-from cosmos_ray.errors import UserError
-from cosmos_ray.progress import Progress
+from cosmos_ray.controller.link import Link
+from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
 from cosmos_ray.protocols.model import Objective, Probe
 from cosmos_ray.protocols.roles import GroupFunction
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from cosmos_ray.workers.reward import Scored
 
 MAX_UNSCORED = 64  # completions in a row
+T = TypeVar("T")
 
 
 class Clock:
@@ -48,12 +48,43 @@ def _added(by_rank: Iterable[Metrics]) -> Metrics:
     return dict(totals)
 
 
+@dataclass(frozen=True)
+class Stage:
+    """What a role needs of its team."""
+
+    clock: Clock
+    link: Link
+    take_turn: "Callable[[Role], None]"  # get the shared cards ready for this role
+    rebuild: "Callable[[Role, Fault], None] | None"  # None if its state is only in checkpoints
+
+
 class Role:
-    def __init__(self, name: str, group: Group, clock: Clock) -> None:
-        self.name, self.group, self._clock = name, group, clock
+    def __init__(self, name: str, group: Group, stage: Stage) -> None:
+        self.name, self.group, self._stage = name, group, stage
 
     def on_all(self, method: str, *args: Any) -> list[Any]:
         return self.group.call(method, [args] * self.group.size)
+
+    def redoing(self, work: Callable[[], T]) -> T:
+        """Do `work`, and again with new workers for as long as this role's fail."""
+        stage, fault = self._stage, None
+        while True:
+            try:
+                if fault and stage.rebuild:
+                    stage.rebuild(self, fault)
+                return work()
+            except Fault as new:
+                if new.role != self.name or stage.rebuild is None:
+                    raise
+                stage.link.recover(fault := new, "Replacing it, and redoing its work.")
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        def timed() -> T:
+            self._stage.take_turn(self)
+            with self._stage.clock.time(self.name):
+                return work()
+
+        return self.redoing(timed)
 
     def _deal_groups(self, batch: Batch) -> list[Batch]:
         """Whole groups in turn, so that a batch always splits the same way."""
@@ -62,16 +93,9 @@ class Role:
 
 
 class TrainerRole(Role):
-    def __init__(
-        self, name: str, group: Group, clock: Clock, take_turn: "Callable[[TrainerRole], None]"
-    ) -> None:
-        super().__init__(name, group, clock)
-        self._take_turn = take_turn
-
     def infer(self, batch: Batch, probe: Probe) -> tuple[Batch, Metrics]:
-        self._take_turn(self)
-        with self._clock.time(self.name):
-            produced = self.group.produce("infer", [(batch, probe)] * self.group.size)
+        arguments = [(batch, probe)] * self.group.size
+        produced = self._in_turn(lambda: self.group.produce("infer", arguments))
         sums, handles = zip(*produced, strict=True)
         return batch + Batch(handles=handles), _added(sums)
 
@@ -85,32 +109,28 @@ class TrainerRole(Role):
         return self._compute("step", step)[0]
 
     def _compute(self, method: str, *args: Any) -> list[Metrics]:
-        self._take_turn(self)
-        with self._clock.time(self.name):
-            return self.on_all(method, *args)
+        return self._in_turn(lambda: self.on_all(method, *args))
 
-    def saved(self, wait: bool) -> dict[Path, str] | None:
+    def saved(self, wait: bool) -> dict[str, str] | None:
         by_rank = self.on_all("saved", wait)
         if None in by_rank:
             return None
-        return {path: value for checksums in by_rank for path, value in checksums.items()}
+        return {name: value for checksums in by_rank for name, value in checksums.items()}
 
 
 class RolloutRole(Role):
-    def __init__(self, name: str, group: Group, clock: Clock, wake: Callable[[], None]) -> None:
-        super().__init__(name, group, clock)
-        self._wake = wake
-
     def generate(self, prompts: Batch, sampling: Sampling, group_size: int, seed: int) -> Batch:
-        self._wake()
         shares = [(share, sampling, group_size, seed) for share in self._deal_groups(prompts)]
-        with self._clock.time(self.name):
-            produced = self.group.produce("generate", shares)
+        produced = self._in_turn(lambda: self.group.produce("generate", shares))
         place = {row.id: index for index, row in enumerate(prompts.rows)}
         rows = sorted((row for rows, _ in produced for row in rows), key=lambda r: place[r.group])
         return Batch(tuple(rows), tuple(handle for _, handle in produced))
 
     def receive_weights(self, source: TrainerRole, version: int) -> None:
+        """Trainers never wait for an engine, so one that dies costs only a new sync."""
+        self.redoing(lambda: self._sync(source, version))
+
+    def _sync(self, source: TrainerRole, version: int) -> None:
         buckets = source.on_all("begin_sync")[0]
         self.on_all("begin_sync")
         for index in range(buckets):
@@ -122,17 +142,15 @@ class RolloutRole(Role):
 
 
 class RewardRole(Role):
-    def __init__(
-        self, name: str, group: Group, clock: Clock, progress: Progress, transcripts: int
-    ) -> None:
-        super().__init__(name, group, clock)
-        self._progress, self._transcripts = progress, transcripts
+    def __init__(self, name: str, group: Group, stage: Stage, transcripts: int) -> None:
+        super().__init__(name, group, stage)
+        self._progress, self._transcripts = stage.link.progress, transcripts
         self._unscored = 0
 
     def score(self, batch: Batch, step: int) -> tuple[Batch, Metrics]:
         shown = {group[0].id for group in batch.groups()[: self._transcripts]}
-        with self._clock.time(self.name):
-            parts = self.group.call("score", [(b, step, shown) for b in self._deal_groups(batch)])
+        shares = [(share, step, shown) for share in self._deal_groups(batch)]
+        parts = self._in_turn(lambda: self.group.call("score", shares))
         by_id = {key: scored for part in parts for key, scored in part.items()}
         scores = [by_id[row.id] for row in batch.rows]
         rows = [replace(row, reward=s.reward) for row, s in zip(batch.rows, scores, strict=True)]
@@ -140,8 +158,8 @@ class RewardRole(Role):
         return Batch(tuple(rows), batch.handles, transcripts), self._statistics(scores, step)
 
     def map_groups(self, batch: Batch, function: GroupFunction) -> Batch:
-        with self._clock.time(self.name):
-            parts = self.group.call("map_groups", [(b, function) for b in self._deal_groups(batch)])
+        shares = [(share, function) for share in self._deal_groups(batch)]
+        parts = self._in_turn(lambda: self.group.call("map_groups", shares))
         revised = {row.id: row for rows in parts for row in rows}
         return batch.with_rows(revised[row.id] for row in batch.rows)
 

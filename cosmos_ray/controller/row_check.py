@@ -8,7 +8,7 @@ from cosmos_ray.controller.model_check import blind_roles
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_encoder
 from cosmos_ray.progress import Progress
-from cosmos_ray.protocols.batch import Example
+from cosmos_ray.protocols.batch import Example, as_turns
 from cosmos_ray.protocols.model import Encoder
 from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec
 from cosmos_ray.rewards.function import RewardFunction
@@ -26,10 +26,12 @@ class RowCheck:
         self._encoder = encoder_of(recipe, specs)()
         self._blind = blind_roles(specs)
         self._prefilled = 0
+        self.local_media: dict[str, str] = {}  # one file, to stand for all
 
     def fits(self, example: Example) -> bool:
         for reward in self._rewards:
             reward.check(example)
+        self.local_media = self.local_media or _first_local_file(example)
         if not example.replies and not isinstance(chat := example.prompt, str):
             self._prefilled += chat[-1]["role"] == "assistant"
             if self._blind and not all(isinstance(turn["content"], str) for turn in chat):
@@ -48,3 +50,11 @@ class RowCheck:
                 f"warning: {self._prefilled} prompts end in an assistant's message, which the "
                 "model will continue. If that is the answer, take it out of the prompt."
             )
+
+
+def _first_local_file(example: Example) -> dict[str, str]:
+    for turn in as_turns(example.prompt, "user"):
+        for part in () if isinstance(turn["content"], str) else turn["content"]:
+            if part.get("path", "").startswith("/"):
+                return {example.origin: part["path"]}
+    return {}

@@ -2,27 +2,35 @@
 
 import contextlib
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 from cosmos_ray.checkpoint.store import CheckpointStore, Manifest
 from cosmos_ray.controller.callbacks import Callbacks
+from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan
 from cosmos_ray.controller.roles import TrainerRole
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.batch import Metrics
+from cosmos_ray.storage import Place
 
 RESCUE_TIMEOUT_S = 120.0
 
 
 class Saver:
     def __init__(
-        self, plan: Plan, learners: list[TrainerRole], callbacks: Callbacks, progress: Progress
+        self,
+        plan: Plan,
+        learners: list[TrainerRole],
+        callbacks: Callbacks,
+        link: Link,
+        keep_records: Callable[[], None],
     ) -> None:
-        self._callbacks = callbacks
+        assert plan.lease is not None
+        self._callbacks, self._link, self._keep_records = callbacks, link, keep_records
+        self._lease = plan.lease
         self.store = CheckpointStore(plan.folder)
-        self._learners, self._settings, self._progress = learners, plan.recipe.rl, progress
-        self._pending: tuple[Path, Manifest, Metrics] | None = None
+        self._learners, self._settings, self._progress = learners, plan.recipe.rl, link.progress
+        self._pending: tuple[Place, Manifest, Metrics] | None = None
         self.store.update_pointers()  # a run may have died between a manifest and its pointer
         latest, best = self.store.latest(), self.store.best()
         self.last_step = latest.manifest.step if latest else 0
@@ -39,6 +47,7 @@ class Saver:
     def begin(self, manifest: Manifest, metrics: Metrics) -> None:
         self.commit(wait=True)
         self._progress.doing(f"copying the state of step {manifest.step}")
+        self._lease.require()
         folder = self.store.begin(manifest.step)
         for learner in self._learners:
             learner.on_all("save", folder / learner.name)
@@ -51,15 +60,18 @@ class Saver:
             return
         folder, manifest, metrics = self._pending
         self._progress.doing(f"writing {folder}")
-        checksums: dict[Path, str] = {}
+        checksums: dict[str, str] = {}
         for learner in self._learners:
             if (written := learner.saved(wait)) is None:
                 return
-            checksums |= written
+            checksums |= {f"{learner.name}/{name}": value for name, value in written.items()}
         self._pending = None
-        self.store.commit(folder, manifest, checksums)
+        self._keep_records()  # a resumed run will not log these steps again
+        self._lease.require()
+        checkpoint = self.store.commit(folder, manifest, checksums)
         self.store.prune(self._settings.keep_model_last, self._settings.keep_best)
         self._progress.say(f"saved {folder}")
+        self._link.saved(checkpoint, metrics)
         self._callbacks.call("on_save", manifest.step, metrics, folder)
 
     def rescue(self) -> None:

@@ -1,6 +1,7 @@
 """All the roles of a run: what they reserve, starting them side by side, and weight publishing."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -8,17 +9,18 @@ from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.cluster.layout import Demand, Layout, lay_out
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import Recipe
-from cosmos_ray.controller.roles import Clock, RewardRole, Role, RolloutRole, TrainerRole
+from cosmos_ray.controller.link import Link
+from cosmos_ray.controller.roles import Clock, RewardRole, Role, RolloutRole, Stage, TrainerRole
 from cosmos_ray.data.stream import Stream
-from cosmos_ray.errors import UserError
-from cosmos_ray.progress import Progress
+from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch
 from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
 
 R = TypeVar("R", bound=Role)
+DATA_CPUS = 0.1  # kept free for each of Ray Data's actors
 
 
-def layout_of(specs: Mapping[str, RoleSpec], device: Device) -> Layout:
+def layout_of(specs: Mapping[str, RoleSpec], device: Device, loaders: int = 0) -> Layout:
     demands = []
     for name, spec in specs.items():
         workers = spec.settings.workers
@@ -30,17 +32,19 @@ def layout_of(specs: Mapping[str, RoleSpec], device: Device) -> Layout:
             raise UserError("reward.gpu=true, but the run is on the CPU.")
         on_gpu = device == "cuda" and (not isinstance(spec, RewardSpec) or spec.settings.gpu)
         demands.append(Demand(name, workers or 1, spec.settings.cpus, on_gpu))
-    return lay_out(demands)
+    return lay_out(demands + [Demand("data", loaders, DATA_CPUS, on_gpu=False)] * bool(loaders))
 
 
 class Team:
     """Inside `with`, the `Roles` that an algorithm is given."""
 
     def __init__(
-        self, specs: Mapping[str, RoleSpec], recipe: Recipe, stream: Stream, progress: Progress
+        self, specs: Mapping[str, RoleSpec], recipe: Recipe, stream: Stream, link: Link
     ) -> None:
         self.clock = Clock()
-        self._specs, self._recipe, self._stream, self._progress = specs, recipe, stream, progress
+        self._specs, self._recipe, self._stream, self._link = specs, recipe, stream, link
+        self._progress = link.progress
+        self._arguments: dict[str, tuple[Any, ...]] = {}  # that each role's workers are built from
         self._roles: dict[str, Role] = {}
         self._litter: list[Path] = []
         self._version, self._engines_awake = 0, True
@@ -57,19 +61,16 @@ class Team:
 
     def start(self, new_group: GroupFactory, device: Device) -> None:
         self._progress.doing("starting the actors")
-        arguments = {name: self._add(name, new_group, device) for name in self._specs}
-        started = {name: self._roles[name].group.start(*args) for name, args in arguments.items()}
+        self._arguments = {name: self._add(name, new_group, device) for name in self._specs}
+        started = {name: self._roles[name].group.start(*a) for name, a in self._arguments.items()}
         for trainer in self._all(TrainerRole):
             self._progress.doing(
                 f"loading the {trainer.name}" + " and compiling" * (device != "cpu")
             )
             started.pop(trainer.name)()
-            rendezvous = trainer.on_all("host_rendezvous")[0]
-            if rendezvous.file:
-                self._litter.append(Path(rendezvous.file))
             if trainer in self.learners():
                 self._progress.say(f"{trainer.name}: {trainer.on_all('summary')[0]}")
-            trainer.on_all("load", rendezvous)
+            self._load(trainer)
         for name, wait in started.items():
             self._progress.doing(f"starting the {name} workers")
             wait()
@@ -98,7 +99,7 @@ class Team:
         """Hand the shared cards to the trainers."""
         for rollout in self._all(RolloutRole) if self._engines_awake else ():
             with self.clock.time("engine_sleep"):
-                rollout.on_all("sleep")
+                rollout.redoing(partial(rollout.on_all, "sleep"))
         self._engines_awake = False
 
     def publish(self, version: int) -> None:
@@ -110,33 +111,51 @@ class Team:
                     self.rollout(name).receive_weights(self.trainer(spec.source), version)
         self._version, self._engines_awake = version, True
 
-    def _take_turn(self, trainer: TrainerRole) -> None:
+    def _take_turn(self, role: Role) -> None:
         """Roles share their cards, so whichever computes gets the free memory of the others."""
-        self.rest_engines()
-        self._hand_over(trainer)
+        if isinstance(role, TrainerRole):
+            self.rest_engines()
+            self._hand_over(role)
+        elif isinstance(role, RolloutRole) and not self._engines_awake:
+            self.publish(self._version)
 
     def _hand_over(self, trainer: TrainerRole | None) -> None:
-        if self._computing and self._computing is not trainer:
-            self._computing.on_all("rest")
+        if (last := self._computing) and last is not trainer:
+            last.redoing(partial(last.on_all, "rest"))
         self._computing = trainer
 
-    def _wake_engines(self) -> None:
-        if not self._engines_awake:
-            self.publish(self._version)
+    def _load(self, trainer: TrainerRole) -> None:
+        rendezvous = trainer.on_all("host_rendezvous")[0]
+        if rendezvous.file:
+            self._litter.append(Path(rendezvous.file))
+        trainer.on_all("load", rendezvous)
+
+    def _rebuild(self, role: Role, fault: Fault) -> None:
+        """A sharded model's ranks only work together, so all of them are replaced."""
+        self._progress.doing(f"replacing the {role.name}")
+        sharded = isinstance(role, TrainerRole)
+        role.group.discard(range(role.group.size) if sharded else fault.ranks)
+        role.group.start(*self._arguments[role.name])()
+        if isinstance(role, TrainerRole):
+            self._load(role)
+        elif isinstance(role, RolloutRole):
+            self._engines_awake = False  # a new one has no weights yet
 
     def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
         """Create a role's group, and return what its workers are built from."""
         spec, recipe = self._specs[name], self._recipe
+        learns = isinstance(spec, TrainerSpec) and spec.optimizer
+        stage = Stage(self.clock, self._link, self._take_turn, None if learns else self._rebuild)
         if isinstance(spec, TrainerSpec):
             group = new_group(name, "cosmos_ray.workers.trainer:TrainerWorker")
-            self._roles[name] = TrainerRole(name, group, self.clock, self._take_turn)
+            self._roles[name] = TrainerRole(name, group, stage)
             return spec, device, recipe.rl.max_steps
         if isinstance(spec, RolloutSpec):
             group = new_group(name, "cosmos_ray.workers.rollout:RolloutWorker")
-            self._roles[name] = RolloutRole(name, group, self.clock, self._wake_engines)
+            self._roles[name] = RolloutRole(name, group, stage)
             return spec, self._specs[spec.source], device
         group = new_group(name, "cosmos_ray.workers.reward:RewardWorker")
-        self._roles[name] = RewardRole(name, group, self.clock, self._progress, spec.transcripts)
+        self._roles[name] = RewardRole(name, group, stage, spec.transcripts)
         return spec, recipe.rl.max_steps
 
     def _all(self, kind: type[R]) -> list[R]:

@@ -2,18 +2,18 @@
 
 import csv
 import itertools
-from pathlib import Path
 
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.data import text
 from cosmos_ray.data.columns import names_a_layout
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import column_key
+from cosmos_ray.storage import Place
 
 MAX_LINES_BEFORE_HEADER = 20
 
 
-def read_csv(path: Path, settings: DataSettings) -> text.Records:
+def read_csv(path: Place, settings: DataSettings) -> text.Records:
     csv.field_size_limit(text.MAX_ROW_CHARACTERS)
     lines = text.lines(path, settings.encoding)
     head = list(itertools.islice(lines, MAX_LINES_BEFORE_HEADER + 1))
@@ -40,7 +40,9 @@ def read_csv(path: Path, settings: DataSettings) -> text.Records:
             yield origin, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(path: Path, head: list[str], settings: DataSettings) -> tuple[int, str, list[str]]:
+def _find_header(
+    path: Place, head: list[str], settings: DataSettings
+) -> tuple[int, str, list[str]]:
     """The first line that names a layout's column, and the separator that splits it most."""
     usual = "\t" if text.suffix_of(path) == ".tsv" else ","
     readings = [

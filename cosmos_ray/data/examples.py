@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -17,7 +16,7 @@ from cosmos_ray.data.readers import read_records
 from cosmos_ray.data.turns import is_blank, read_tools
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import Example, Messages, as_turns, column_key
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import Place, locate
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, ensure_ascii=False).encode
 
@@ -28,7 +27,7 @@ class Checked(NamedTuple):
     content: bytes  # all of the row, whatever its file is called and wherever that lies
 
 
-def read_checked(path: Path, settings: DataSettings) -> Iterator[Checked]:
+def read_checked(path: Place, settings: DataSettings) -> Iterator[Checked]:
     checker = _Checker(path, settings)
     for origin, record in read_records(path, settings):
         try:
@@ -40,10 +39,10 @@ def read_checked(path: Path, settings: DataSettings) -> Iterator[Checked]:
 class _Checker:
     """For the rows of one file."""
 
-    def __init__(self, path: Path, settings: DataSettings) -> None:
+    def __init__(self, path: Place, settings: DataSettings) -> None:
         self._settings, self._names = settings, Names(settings)
         self._folder = path.absolute().parent
-        root = settings.media_root and local_path(settings.media_root, "data.media_root")
+        root = settings.media_root and locate(settings.media_root, "data.media_root")
         self._root = str(root or self._folder).rstrip("/") + "/"
         others = (*self._names.media["image"], *self._names.media["video"], "media")
         self._may_hold_paths = layout_columns(settings) | set(map(column_key, others))

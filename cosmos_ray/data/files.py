@@ -14,7 +14,7 @@ from cosmos_ray.data.references import media_kind
 from cosmos_ray.data.text import suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import Place, locate, walk
 
 MAX_PATTERN_NAMES = 100_000
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -26,7 +26,7 @@ _NOT_ROWS = re.compile(
 )
 
 
-def training_files(source: DataSettings, key: str = "data") -> list[Path]:
+def training_files(source: DataSettings, key: str = "data") -> list[Place]:
     found, folder = _candidates(source, key, any_kind=bool(source.reader))
     if folder is None:
         if source.split:
@@ -39,7 +39,7 @@ def training_files(source: DataSettings, key: str = "data") -> list[Path]:
     return found
 
 
-def validation_files(source: DataSource, training: DataSettings) -> list[Path]:
+def validation_files(source: DataSource, training: DataSettings) -> list[Place]:
     """Empty where the training data has no held-out split, and no other data is named."""
     key = "rl.validation.data"
     inherited = DataSource(path=training.path, subset=source.subset or training.subset)
@@ -53,10 +53,10 @@ def validation_files(source: DataSource, training: DataSettings) -> list[Path]:
     return found if source.path else []
 
 
-def _candidates(source: DataSource, key: str, any_kind: bool) -> tuple[list[Path], Path | None]:
+def _candidates(source: DataSource, key: str, any_kind: bool) -> tuple[list[Place], Place | None]:
     """All the data files, and their folder if a split is still to be chosen from it."""
     assert source.path is not None
-    path = local_path(source.path, f"{key}.path")
+    path = locate(source.path, f"{key}.path")
     if path.is_file():
         return [path], None
     if not path.exists():
@@ -67,24 +67,32 @@ def _candidates(source: DataSource, key: str, any_kind: bool) -> tuple[list[Path
         path = _download(source, key)
     if source.subset and (path / source.subset).is_dir():
         path /= source.subset
-    if not (files := sorted(_walk(path, any_kind))):
+    if not (files := sorted(_walk(path, any_kind), key=lambda file: str(file).split("/"))):
         raise UserError(f"{key}.path: {source.path} has no {', '.join(READERS)} file.")
     # Beside other data files, a tar is an archive of their media.
     return [file for file in files if suffix_of(file) != ".tar"] or files, path
 
 
-def _matches(pattern: str, key: str) -> list[Path]:
+def _matches(pattern: str, key: str) -> list[Place]:
     """Every name that braces spell out must exist: a missing shard would go unnoticed."""
     names = list(itertools.islice(_spelled_out(pattern), MAX_PATTERN_NAMES + 1))
     if len(names) > MAX_PATTERN_NAMES:
         raise UserError(f"{key}.path: the braces give over {MAX_PATTERN_NAMES} names. Use *.")
-    files: list[Path] = []
+    files: list[Place] = []
     for name in names:
-        found = [name] if os.path.isfile(name) else sorted(glob.glob(name, recursive=True))
+        found = _matching(locate(name))
         if not found and len(names) > 1:
             raise UserError(f"{key}.path: there is no file {name}.")
-        files += map(Path, found)
+        files += found
     return list(dict.fromkeys(files))
+
+
+def _matching(pattern: Place) -> list[Place]:
+    if pattern.is_file():
+        return [pattern]
+    if isinstance(pattern, Path):
+        return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
+    return [*sorted(pattern.matches())]
 
 
 def _spelled_out(pattern: str) -> Iterator[str]:
@@ -103,9 +111,8 @@ def _spelled_out(pattern: str) -> Iterator[str]:
         yield from _spelled_out(pattern[: braces.start()] + choice + pattern[braces.end() :])
 
 
-def _walk(top: Path, any_kind: bool) -> Iterator[Path]:
-    for name, folders, files in os.walk(top):
-        folder = Path(name)
+def _walk(top: Place, any_kind: bool) -> Iterator[Place]:
+    for folder, folders, files in walk(top):
         folders[:] = [child for child in folders if not child.startswith(".")]
         if MANIFEST in files and not any_kind and is_manifest(folder / MANIFEST):
             # The files around it are its conversations.
@@ -117,7 +124,7 @@ def _walk(top: Path, any_kind: bool) -> Iterator[Path]:
                 yield folder / file
 
 
-def _download(source: DataSource, key: str) -> Path:
+def _download(source: DataSource, key: str) -> Place:
     assert source.path is not None
     within = f"{source.subset}/" if source.subset else ""
     tables = [suffix for suffix in READERS if suffix != ".tar"]
@@ -131,10 +138,10 @@ def _download(source: DataSource, key: str) -> Path:
     return folder
 
 
-def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Path]:
+def _of_split(files: list[Place], folder: Place, split: str, key: str) -> list[Place]:
     word = re.compile(rf"(?<![a-z]){re.escape(split)}(ing)?(?![a-z])", re.IGNORECASE)
-    named = [file for file in files if word.search(str(file.relative_to(folder)))]
-    subsets = sorted({str(file.parent.relative_to(folder)) for file in named})
+    named = [file for file in files if word.search(_within(folder, file))]
+    subsets = sorted({_within(folder, file.parent) for file in named})
     if len(subsets) > 1:
         raise UserError(
             f"{key}.subset: choose one of {', '.join(subsets)}; each has a {split} split."
@@ -142,6 +149,10 @@ def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Pat
     return named
 
 
-def _no_split(split: str, files: list[Path], folder: Path, key: str) -> UserError:
-    names = ", ".join(str(file.relative_to(folder)) for file in files[:8])
+def _no_split(split: str, files: list[Place], folder: Place, key: str) -> UserError:
+    names = ", ".join(_within(folder, file) for file in files[:8])
     return UserError(f"{key}.split: no file is named for the split {split}; there are {names}.")
+
+
+def _within(folder: Place, path: Place) -> str:
+    return os.path.relpath(str(path), str(folder))

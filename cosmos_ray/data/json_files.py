@@ -4,20 +4,20 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.data import text
 from cosmos_ray.data.columns import names_a_layout
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import Place
 
 _SPACE = re.compile("[ \t\n\ufeff\x1a]*")
 _DECODER = json.JSONDecoder()
 _LONGEST_TOKEN = 32  # this near the end of the buffer, a number or an escape may be cut
 
 
-def read_jsonl(path: Path, settings: DataSettings) -> text.Records:
+def read_jsonl(path: Place, settings: DataSettings) -> text.Records:
     head = next(text.chunks(path, settings.encoding), "").lstrip()
     if re.match(r"\[|\{[ \t]*\n", head):  # a list, or indented rows
         yield from read_json(path, settings)
@@ -28,7 +28,7 @@ def read_jsonl(path: Path, settings: DataSettings) -> text.Records:
             yield origin, parse_json(line, origin)
 
 
-def read_json(path: Path, settings: DataSettings) -> text.Records:
+def read_json(path: Place, settings: DataSettings) -> text.Records:
     """A list of rows, an object around one such list, or rows one after another."""
     for number, (line, row) in enumerate(_rows(_Cursor(path, settings.encoding), settings), 1):
         yield f"{path}, line {line}, item {number}", row
@@ -41,7 +41,7 @@ def parse_json(source: str, origin: str) -> Any:
         raise _bad_json(origin, error) from None
 
 
-def read_document(path: Path, encoding: str) -> Any:
+def read_document(path: Place, encoding: str) -> Any:
     """A file that is one value, of no more than a row's size."""
     cursor = _Cursor(path, encoding)
     value = cursor.value()
@@ -53,7 +53,7 @@ def read_document(path: Path, encoding: str) -> Any:
 class _Cursor:
     """A window on a file for Python's own decoder: ijson has no line numbers and refuses NaN."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: Place, encoding: str) -> None:
         self.path, self.line, self.passed = path, 1, 0  # characters, but for punctuation
         self._chunks = text.chunks(path, encoding)
         self._text, self._at = "", 0

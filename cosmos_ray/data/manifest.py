@@ -1,6 +1,5 @@
 """Cosmos-Framework's `meta.json`: each row names a conversation file and its media."""
 
-from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.data import DataSettings
@@ -8,11 +7,12 @@ from cosmos_ray.data.columns import BadRow, Row
 from cosmos_ray.data.json_files import read_document, read_json
 from cosmos_ray.data.references import media_kind
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import Place
 
 MANIFEST = "meta.json"
 
 
-def is_manifest(path: Path) -> bool:
+def is_manifest(path: Place) -> bool:
     try:
         _, first = next(read_json(path, DataSettings(path=str(path))), ("", None))
     except UserError:
@@ -22,7 +22,7 @@ def is_manifest(path: Path) -> bool:
     return isinstance(first, dict) and _conversation_file(Row(first)) is not None
 
 
-def with_conversation(row: Row, folder: Path, settings: DataSettings) -> Row:
+def with_conversation(row: Row, folder: Place, settings: DataSettings) -> Row:
     """Any other row is left as it is."""
     if (name := _conversation_file(row)) is None:
         return row

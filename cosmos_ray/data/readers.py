@@ -1,7 +1,6 @@
 """The reader for each kind of file, Parquet's among them, and the user's own functions."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.data import DataSettings
@@ -13,11 +12,13 @@ from cosmos_ray.data.text import Records, suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.plugins import describe_failure, load_object
 from cosmos_ray.protocols.batch import column_key
+from cosmos_ray.storage import Place
+from cosmos_ray.storage.copies import mirror
 
 PARQUET_BATCH_BYTES = 2**22
 
 
-def read_records(path: Path, settings: DataSettings) -> Records:
+def read_records(path: Place, settings: DataSettings) -> Records:
     reader = _read_by_plugin if settings.reader else READERS.get(suffix_of(path))
     if reader is None:
         raise UserError(
@@ -31,10 +32,10 @@ def read_records(path: Path, settings: DataSettings) -> Records:
         raise UserError(f"{path}: cannot be read: {error}") from None
 
 
-def _read_by_plugin(path: Path, settings: DataSettings) -> Records:
+def _read_by_plugin(path: Place, settings: DataSettings) -> Records:
     read, number = load_object(str(settings.reader), "data.reader"), 1
     try:
-        for row in read(path):
+        for row in read(mirror(path.parent, [path.name]) / path.name):
             yield f"{path}, row {number}", row
             number += 1
     except (Exception, SystemExit) as error:
@@ -60,7 +61,7 @@ def _transformed(records: Records, reference: str) -> Records:
             )
 
 
-def _read_parquet(path: Path, settings: DataSettings) -> Records:
+def _read_parquet(path: Place, settings: DataSettings) -> Records:
     import pyarrow
     import pyarrow.parquet
 
@@ -69,7 +70,10 @@ def _read_parquet(path: Path, settings: DataSettings) -> Records:
         chats |= set(map(column_key, Names(settings).response))
     try:
         # Buffered like this, a row group is never in memory whole.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with (
+            path.open("rb") as raw,
+            pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file,
+        ):
             names = [name for name in file.schema_arrow.names if column_key(name) in chats]
             size = PARQUET_BATCH_BYTES * file.metadata.num_rows // path.stat().st_size
             batches = file.iter_batches(min(max(size, 1), 1024), use_threads=False)
@@ -86,7 +90,7 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(child) for child in value] if isinstance(value, list) else value
 
 
-READERS: dict[str, Callable[[Path, DataSettings], Records]] = {
+READERS: dict[str, Callable[[Place, DataSettings], Records]] = {
     ".jsonl": read_jsonl,
     ".ndjson": read_jsonl,
     ".json": read_json,

@@ -1,15 +1,18 @@
-"""Where an image or a video is, from any usual spelling. Nothing is decoded or fetched."""
+"""Where an image or a video is, from any usual spelling. Nothing is decoded."""
 
 import base64
+import functools
 import os
 import re
 import stat
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import xxhash
 
+from cosmos_ray import storage
 from cosmos_ray.data.columns import BadRow
+from cosmos_ray.storage.s3 import SCHEME, S3Path, Status
 
 MAX_EMBEDDED_BYTES = 2**28
 SAMPLED_BYTES = 2**15  # of each end of a tar's member, to recognise it by
@@ -53,19 +56,52 @@ def locate(source: Any, kind: str, root: str) -> Located:
 def _file(name: str, kind: str, root: str) -> tuple[str, int]:
     if name.lower().startswith("file://"):
         name = unquote(name[len("file://") :].removeprefix("localhost"))
-    elif _URL.match(name):
+    elif _URL.match(name) and not name.startswith(SCHEME):
         raise BadRow(f"the {kind} {name:.200} is a URL. Download it, and give the file's path.")
-    path = os.path.normpath(os.path.join(root, os.path.expanduser(name.replace("\\", "/"))))
+    name = os.path.expanduser(name.replace("\\", "/"))
+    path = name if name.startswith(SCHEME) else os.path.join(root, name)
+    path = str(storage.locate(path)) if path.startswith(SCHEME) else os.path.normpath(path)
     try:
-        status = os.stat(path)
-    except (OSError, ValueError):
+        size = _size(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         raise BadRow(
             f"there is no {kind} file {path:.300}. Mend the path, or set data.media_root to the "
             f"folder that it starts from. If this is no {kind}, set data.{kind}_column=null."
         ) from None
-    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+    except OSError as error:
+        raise BadRow(f"cannot read the {kind} {path:.300}: {error.strerror or error}") from None
+    if not size:
         raise BadRow(f"the {kind} {path} is empty or not a file. Name one {kind} file.")
-    return path, status.st_size
+    return path, size
+
+
+def _size(path: str) -> int:
+    """0 for what is not a file."""
+    if path.startswith(SCHEME):
+        file = S3Path(path.removeprefix(SCHEME))
+        return (_listing(file.parent).get(file.name) or file.stat()).st_size
+    status = os.stat(path)
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+
+@functools.lru_cache(256)
+def _listing(folder: S3Path) -> dict[str, Status]:
+    """One request for a thousand files, where each would take its own."""
+    return folder.entries()
+
+
+@functools.lru_cache(1)
+def _remote_shard(path: str, _size: int) -> IO[bytes]:
+    """Kept open, since its members come in order and it reads ahead."""
+    return storage.locate(path).open("rb")
+
+
+def _read_at(path: str, size: int, offset: int, count: int) -> bytes:
+    if path.startswith(SCHEME):
+        (shard := _remote_shard(path, size)).seek(offset)
+        return shard.read(count)
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), count, offset)
 
 
 def _slice(source: dict[str, Any], kind: str, root: str) -> Located:
@@ -77,8 +113,7 @@ def _slice(source: dict[str, Any], kind: str, root: str) -> Located:
             f"which has {size} bytes. Copy or pack that file again."
         )
     count = min(length, SAMPLED_BYTES)
-    with open(path, "rb", buffering=0) as file:
-        ends = [os.pread(file.fileno(), count, at) for at in (offset, offset + length - count)]
+    ends = [_read_at(path, size, at, count) for at in (offset, offset + length - count)]
     identity = f"{xxhash.xxh3_64_hexdigest(b''.join(ends))}:{length}"
     return Located({"path": path, "offset": offset, "length": length}, identity)
 

@@ -4,7 +4,6 @@ import itertools
 import re
 import tarfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cosmos_ray.config.data import DataSettings
@@ -14,7 +13,7 @@ from cosmos_ray.data.json_files import parse_json
 from cosmos_ray.data.references import MAX_EMBEDDED_BYTES, media_kind
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import column_key
-from cosmos_ray.storage import encoding_of
+from cosmos_ray.storage import Place, encoding_of
 
 MAX_MEMBERS = 1024  # of one sample
 _NAMING_KEYS = {"image", "images", "video", "videos", "image_url", "video_url"}
@@ -39,7 +38,7 @@ class _StrictInfo(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def read_shard(path: Path, settings: DataSettings) -> text.Records:
+def read_shard(path: Place, settings: DataSettings) -> text.Records:
     for key, group in itertools.groupby(_members(path, settings), lambda member: member.key):
         origin = f"{path}, sample {key}"
         if len(members := list(itertools.islice(group, MAX_MEMBERS + 1))) > MAX_MEMBERS:
@@ -50,7 +49,7 @@ def read_shard(path: Path, settings: DataSettings) -> text.Records:
             raise UserError(f"{origin}: {error}") from None
 
 
-def _members(path: Path, settings: DataSettings) -> Iterator[_Member]:
+def _members(path: Place, settings: DataSettings) -> Iterator[_Member]:
     packed = text.is_gzip(path)
     try:
         with (
@@ -72,7 +71,7 @@ def _members(path: Path, settings: DataSettings) -> Iterator[_Member]:
 
 
 def _value(
-    tar: tarfile.TarFile, info: tarfile.TarInfo, kind: str, path: Path, packed: bool, encoding: str
+    tar: tarfile.TarFile, info: tarfile.TarInfo, kind: str, path: Place, packed: bool, encoding: str
 ) -> Any:
     origin, is_media = f"{path}, member {info.name}", kind in ("image", "video")
     if not info.isreg() or info.issparse():

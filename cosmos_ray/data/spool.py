@@ -13,13 +13,14 @@ from cosmos_ray.data.rows import RowSet, append_rows, write_index
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.batch import Example
+from cosmos_ray.storage import Place
 
 
 @dataclass(frozen=True)
 class Source:
     key: str  # the section that names it, for messages
     settings: DataSettings
-    files: Sequence[Path]
+    files: Sequence[Place]
     rows: RowSet
     fingerprint: str
     skipped: int
@@ -32,7 +33,7 @@ class Spool:
     progress: Progress
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def read(self, files: Sequence[Path], settings: DataSettings, key: str) -> Source:
+    def read(self, files: Sequence[Place], settings: DataSettings, key: str) -> Source:
         skipped = 0
 
         def kept() -> Iterator[Checked]:

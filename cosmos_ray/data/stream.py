@@ -4,17 +4,16 @@ import logging
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from cosmos_ray.cluster.layout import DATA_CPUS
 from cosmos_ray.data.order import Order
 from cosmos_ray.data.rows import RowSet
-from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.protocols.batch import Batch, Handle
+from cosmos_ray.errors import Fault, UserError
+from cosmos_ray.protocols.batch import Batch, Example, Handle
 from cosmos_ray.protocols.model import Encoder
 from cosmos_ray.protocols.seeds import seed_for
 
@@ -28,13 +27,15 @@ class Stream:
     order: Order
     rows_per_step: int
     new_encoder: Callable[[], Encoder]
+    # The rows are on the driver's node, so a loader elsewhere has to ask for them.
+    fetch: Callable[[RowSet, Sequence[int]], list[Example]] = RowSet.examples
 
     @cached_property
     def _encoder(self) -> Encoder:
         return self.new_encoder()
 
     def encode(self, rows: RowSet, indices: Sequence[int], ids: Sequence[int]) -> Batch:
-        pairs = zip(rows.examples(indices), ids, strict=True)
+        pairs = zip(self.fetch(rows, indices), ids, strict=True)
         return sum((self._encoder.encode(example, key) for example, key in pairs), Batch())
 
     def at(self, start: int, count: int) -> Batch:
@@ -49,19 +50,26 @@ class Stream:
         """In this process."""
         return (self.at(at, self.rows_per_step) for at in self._starts(start, steps))
 
-    def prefetch(self, start: int, steps: int, workers: int) -> Iterator[Batch]:
-        """The same batches, made ahead of their steps by Ray Data, which starts at once."""
-        batches, aside = self._loaded(start, steps, workers), ThreadPoolExecutor(1)
+    def prefetch(
+        self, start: int, steps: int, workers: int, timeout_s: float, **options: Any
+    ) -> Iterator[Batch]:
+        """The same batches, made ahead by Ray Data's actors with these `options`, from now on."""
+        batches, aside = self._loaded(start, steps, workers, options), ThreadPoolExecutor(1)
         first = aside.submit(next, batches)
-        aside.shutdown(wait=False)
 
         def in_order() -> Iterator[Batch]:
-            yield first.result()
-            yield from batches
+            for step in range(steps):
+                coming = aside.submit(next, batches) if step else first
+                if not wait([coming], timeout_s).done:
+                    limit = f"cluster.call_timeout_s={timeout_s:g}"
+                    raise Fault(f"The data loaders gave no rows within {limit}.", "data")
+                yield coming.result()
 
         return in_order()
 
-    def _loaded(self, start: int, steps: int, workers: int) -> Iterator[Batch]:
+    def _loaded(
+        self, start: int, steps: int, workers: int, options: dict[str, Any]
+    ) -> Iterator[Batch]:
         import ray.data
 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -76,17 +84,17 @@ class Stream:
                 for low, high in cuts
             ]
             dataset = ray.data.from_items(items, override_num_blocks=len(items))
-            options = dataset.context.execution_options
-            dataset.context.enable_progress_bars, options.preserve_order = False, True
-            options.resource_limits = ray.data.ExecutionResources.for_limits(
+            execution = dataset.context.execution_options
+            dataset.context.enable_progress_bars, execution.preserve_order = False, True
+            execution.resource_limits = ray.data.ExecutionResources.for_limits(
                 object_store_memory=AHEAD_BYTES * workers
             )
             loaded = dataset.map(
-                _Loader,
+                DataLoader,
                 fn_constructor_args=(replace(self),),  # a copy without this process's encoder
-                num_cpus=DATA_CPUS,
                 max_restarts=0,  # a file that crashes its decoder would be tried for ever
                 compute=ray.data.ActorPoolStrategy(size=workers),
+                **options,
             )
             parts = map(_unpacked, _explained(loaded.iter_rows()))
             for step in zip(*[parts] * len(cuts), strict=True):
@@ -96,7 +104,7 @@ class Stream:
         return range(start, start + steps * self.rows_per_step, self.rows_per_step)
 
 
-class _Loader:
+class DataLoader:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
@@ -110,10 +118,12 @@ class _Loader:
 def _explained(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     from ray.exceptions import RayActorError
 
+    from cosmos_ray.cluster.actors import cause_of_death
+
     try:
         yield from rows
     except RayActorError as error:
-        raise RunError(f"A data loader died: {str(error).splitlines()[0]}") from error
+        raise Fault(f"A data loader died: {cause_of_death(error)}", "data") from None
 
 
 def _unpacked(row: dict[str, Any]) -> Batch:

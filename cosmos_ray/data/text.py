@@ -10,38 +10,41 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.storage import encoding_of
+from cosmos_ray.storage import Place, encoding_of
 
 MAX_ROW_CHARACTERS = 2**24
 CHUNK_CHARACTERS = 2**16
+_GZIP = b"\x1f\x8b"
 
 Records = Iterator[tuple[str, Any]]  # each row after the place that it came from
 
 
-def is_gzip(path: Path) -> bool:
+def is_gzip(path: Place) -> bool:
     """By its first bytes: a browser may unpack a download and keep its name."""
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        return file.read(2) == _GZIP
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: Place) -> str:
     """The kind of file, in lower case and without `.gz`."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return ".tar" if suffix == ".tgz" else suffix
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Place) -> Iterator[IO[bytes]]:
     try:
-        with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
-            yield cast(IO[bytes], file)
+        with path.open("rb") as file:
+            packed = file.read(2) == _GZIP
+            file.seek(0)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file) if packed else file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
             f"{path}: the gzip file is cut short or corrupt ({error}). Copy or pack it again."
         ) from None
 
 
-def lines(path: Path, encoding: str) -> Iterator[str]:
+def lines(path: Place, encoding: str) -> Iterator[str]:
     with _open_text(path, encoding) as file:
         for number in itertools.count(1):
             try:
@@ -56,7 +59,7 @@ def lines(path: Path, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # joined files have marks in the middle
 
 
-def chunks(path: Path, encoding: str) -> Iterator[str]:
+def chunks(path: Place, encoding: str) -> Iterator[str]:
     """For a file that may be one huge line."""
     with _open_text(path, encoding) as file:
         number, chunk = 1, ""
@@ -79,7 +82,7 @@ def too_long(origin: str) -> UserError:
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+def _open_text(path: Place, encoding: str) -> Iterator[io.TextIOWrapper]:
     """Every line ending becomes a line feed."""
     with open_bytes(path) as raw:
         encoding = encoding_of(raw.read(4), encoding)
@@ -92,7 +95,7 @@ def _open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
             yield file
 
 
-def _not_text(path: Path, line: int, encoding: str) -> UserError:
+def _not_text(path: Place, line: int, encoding: str) -> UserError:
     return UserError(
         f"{path}, line {line}: not {encoding} text. Save the file as UTF-8, or set data.encoding "
         "(cp1252 for Excel on a Western Windows)."

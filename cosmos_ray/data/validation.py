@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from cosmos_ray.data.files import validation_files
 from cosmos_ray.data.rows import ENTRY, RowSet
 from cosmos_ray.data.spool import Source, Spool
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import Place
 
 MAX_HELD_OUT = 256
 
@@ -32,10 +32,12 @@ def set_apart(
     weights: tuple[float, ...],
     store: Spool,
 ) -> Apart:
-    def read(files: list[Path], reading: DataSettings) -> Source:
+    def read(files: list[Place], reading: DataSettings) -> Source:
         trained = {path.resolve() for source in sources for path in source.files}
         if same := trained & {path.resolve() for path in files}:
-            raise UserError(f"rl.validation.data: {min(same)} is training data. Name other rows.")
+            raise UserError(
+                f"rl.validation.data: {min(map(str, same))} is training data. Name other rows."
+            )
         return store.read(files, reading, "rl.validation.data")
 
     if not validation.enabled:

@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder, or the Hub."""
+"""Where a model's files are: a folder, S3, or the Hub."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,8 @@ from cosmos_ray.config.sections import MediaSettings, ModelSource
 from cosmos_ray.config.validate import validate
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download, download_file
-from cosmos_ray.storage import local_path
+from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.copies import mirror
 
 M = TypeVar("M", bound=ModelSource)
 
@@ -25,42 +26,57 @@ _SMALL_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
     *("video_preprocessor_config.json", WEIGHT_INDEX, MEDIA_RECORD, PIPELINE_INDEX),
 )
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", MEDIA_RECORD)
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
 
 
 def is_local(model: ModelSource) -> bool:
-    return "://" in model.path or local_path(model.path, "").exists()
+    return "://" not in model.path and locate(model.path).exists()
+
+
+def _on_hub(model: ModelSource) -> bool:
+    return "://" not in model.path and not is_local(model)
 
 
 def model_folder(model: ModelSource, weights: bool = True, key: str = "model.path") -> Path:
-    """The local folder with the model's files, downloaded first if it is a Hub name."""
-    if not is_local(model):
+    """The local folder with the model's files, downloaded first from the Hub or from S3."""
+    if _on_hub(model):
         return _download(model, weights, key)
-    folder = local_path(model.path, key)
+    place = locate(model.path, key)
     if model.revision:
-        raise UserError(f"{key}: a revision has no effect on the local folder {model.path}.")
+        raise UserError(f"{key}: a revision has no effect on the folder {model.path}.")
+    folder = mirror(place, ["config.json", *_SMALL_FILES])
     if not (folder / "config.json").is_file():
-        adapter = (folder / "adapter_config.json").is_file()
+        adapter = (place / "adapter_config.json").is_file()
         raise UserError(
-            f"{key}: {folder} is not a model's folder: it has no config.json."
+            f"{key}: {place} is not a model's folder: it has no config.json."
             + " It is an adapter: name it as rl.adapters.path, and its base model here." * adapter
         )
+    if weights and folder != place:
+        mirror(place, names := _weight_names(folder))
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise UserError(f"{key}: there is no {place / missing[0]}.")
     return folder
 
 
 def whole_folder(model: ModelSource) -> Path:
     """With the parts of a pipeline that training did not need."""
     folder = model_folder(model)
-    if is_local(model) or not (folder / PIPELINE_INDEX).is_file():
+    if not (folder / PIPELINE_INDEX).is_file():
         return folder
-    return download(model.path, "model.path", revision=folder.name)
+    if _on_hub(model):
+        return download(model.path, "model.path", revision=folder.name)
+    return mirror(locate(model.path))
+
+
+def adapter_folder(path: str) -> Path:
+    return mirror(locate(path, "rl.adapters.path"), _ADAPTER_FILES)
 
 
 def pin(model: M, folder: Path) -> M:
     """Settings that give every node the very files that this one found in `folder`."""
-    return model.model_copy(
-        update={"path": str(folder)} if is_local(model) else {"revision": folder.name}
-    )
+    update = {"revision": folder.name} if _on_hub(model) else {"path": str(locate(model.path))}
+    return model.model_copy(update=update)
 
 
 def _download(model: ModelSource, weights: bool, key: str) -> Path:
@@ -75,7 +91,7 @@ def _download(model: ModelSource, weights: bool, key: str) -> Path:
     return config.parent
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:

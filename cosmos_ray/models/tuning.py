@@ -10,6 +10,7 @@ from torch import Tensor
 from cosmos_ray.config.training import OptimizerSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.patterns import matching, summarize
+from cosmos_ray.models.source import adapter_folder
 from cosmos_ray.protocols.model import Model
 from cosmos_ray.protocols.roles import TrainerSpec
 
@@ -106,6 +107,6 @@ def _adapter(model: Model, spec: TrainerSpec) -> "Adapter":
     from cosmos_ray.models.adapter import Adapter  # PEFT takes seconds to import
 
     if spec.adapters.path:
-        return Adapter.saved(model.library, Path(spec.adapters.path))
+        return Adapter.saved(model.library, adapter_folder(spec.adapters.path))
     frozen = spec.optimizer.freeze_keys if spec.optimizer else ()
     return Adapter.new(model.library, spec.adapters, frozen)

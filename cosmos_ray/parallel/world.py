@@ -37,13 +37,16 @@ def claim_device(device: Device, threads: int | None, sharing: int) -> torch.dev
             "cluster.device=cpu."
         )
     torch.set_num_threads(threads or 1)  # waiting threads spin, and slow the one that launches
-    torch.cuda.set_device(0)
-    return torch.device("cuda", 0)  # Ray shows each actor only its own card
+    # An actor sees only its own card, and Ray Train has chosen one among the node's.
+    torch.cuda.set_device(index := torch.cuda.current_device())
+    return torch.device("cuda", index)
 
 
 class World:
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
-        self.rank, self.size, self.device = rank, size, device
+    def __init__(
+        self, rank: int, size: int, device: torch.device, address: str = "127.0.0.1"
+    ) -> None:
+        self.rank, self.size, self.device, self._address = rank, size, device, address
         self.storage_group: dist.ProcessGroup | None = None
         self._store: dist.Store | None = None
 
@@ -68,7 +71,10 @@ class World:
     def join(self, rendezvous: Rendezvous) -> None:
         if self.size == 1 or rendezvous.file is not None:
             for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _loopback_interface())
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface_with("127.0.0.1"))
+        elif interface := _interface_with(self._address):
+            # Gloo would go by the host's name, which other nodes may be unable to reach.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if not dist.is_initialized():  # in-process roles of one rank share a group
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
@@ -81,5 +87,6 @@ class World:
         self.storage_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
 
-def _loopback_interface() -> str:
-    return "lo0" if "lo0" in psutil.net_if_addrs() else "lo"
+def _interface_with(address: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(a.address == address for a in own)), "")

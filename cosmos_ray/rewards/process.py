@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
-from cosmos_ray.errors import UserError
+from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.processes import kill_descendants
 from cosmos_ray.rewards.function import RewardFunction
 from cosmos_ray.rewards.scorer import Candidates, Score, origin_of
@@ -73,8 +73,11 @@ class RewardProcess:
                 raise TimeoutError
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise UserError(
-                f"rl.reward: its process ended with status {self._child.wait()} while {activity}."
+            status = self._child.wait()
+            # A kill comes from outside, and is not the function's own doing.
+            kind = Fault if status == -signal.SIGKILL else UserError
+            raise kind(
+                f"rl.reward: its process ended with status {status} while {activity}."
             ) from None
         if isinstance(reply, UserError):
             raise reply

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,6 +19,8 @@ from cosmos_ray.parallel.world import Rendezvous, World, claim_device
 from cosmos_ray.protocols.batch import Batch, Metrics, Payload, Row
 from cosmos_ray.protocols.model import MicroBatch, Objective, Probe, Sums
 from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.storage import Place
+from cosmos_ray.storage.copies import staged
 from cosmos_ray.workers.optimizer import Optimizer
 from cosmos_ray.workers.weight_sync import WeightSender
 
@@ -30,7 +31,7 @@ class TrainerWorker:
     def __init__(self, member: Member, spec: TrainerSpec, device: Device, max_steps: int) -> None:
         self._member, self._spec, self._max_steps = member, spec, max_steps
         self._device = claim_device(device, spec.settings.threads, member.on_node)
-        self._world = World(member.rank, member.size, self._device)
+        self._world = World(member.rank, member.size, self._device, member.address)
         self._dtype: torch.dtype = getattr(torch, spec.settings.precision(device))
         self._budget = spec.settings.token_budget(device)
         self.model = build_model(model_folder(spec.model), spec)
@@ -124,20 +125,21 @@ class TrainerWorker:
         serves = self._device.type == "cuda" or self._member.rank == 0
         return None, {index: {"bucket": bucket}} if serves else {}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Place) -> None:
         """Copy the state aside, and write it in the background."""
         if self._member.rank == 0:
-            self.model.save_assets(folder / "assets")
-            self._tuning.save(folder)
-            record_origin(folder, self._spec)
+            with staged(folder) as local:
+                self.model.save_assets(local / "assets")
+                self._tuning.save(local)
+                record_origin(local, self._spec)
         self._saving = save_tensors(self._state(), folder, self._world)
 
-    def saved(self, wait: bool) -> dict[Path, str] | None:
+    def saved(self, wait: bool) -> dict[str, str] | None:
         """The checksums of this rank's files, once they are written."""
         assert self._saving is not None
         return self._saving.result() if wait or self._saving.done() else None
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Place) -> None:
         load_tensors(self._state(), folder, self._world)
 
     def close(self) -> None:

@@ -90,7 +90,7 @@ def test_files_that_only_another_node_sees_are_not_committed(tmp_path):
     store = CheckpointStore(tmp_path)
     folder = store.begin(1)
     with pytest.raises(UserError, match="share the run's folder"):
-        store.commit(folder, Manifest(1, 0, {}, "float32"), {folder / "__1_0.distcp": "0"})
+        store.commit(folder, Manifest(1, 0, {}, "float32"), {"__1_0.distcp": "0"})
     assert store.latest() is None
 
 

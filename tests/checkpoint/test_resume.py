@@ -6,22 +6,13 @@ import pytest
 from cosmos_ray.checkpoint import store
 from cosmos_ray.errors import UserError
 from tests import support
-from tests.support import Transcriber, assert_same_weights, records, train
+from tests.support import Transcriber, assert_same_weights, recorded, records, train
 
 pytestmark = pytest.mark.runs
 
 # Four rows, so every second step ends an epoch.
 RUN = ["rl.max_steps=5", "rl.kl_beta=0.05", "rl.optimizer.warmup_steps=2"]
 RUN += ["rl.optimizer.schedule=cosine", "rl.mini_batch_per_replica=4"]
-
-
-def history(run):
-    """All that the run recorded, apart from the clock."""
-    steps = records(run / "metrics.jsonl")
-    return records(run / "samples.jsonl"), [
-        {name: value for name, value in step.items() if not name.startswith("time")}
-        for step in steps
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +33,7 @@ def test_pitfall_33_and_35_stopping_after_every_step_changes_nothing(recipe, unb
         latest = result.output_dir / "checkpoints" / "latest_checkpoint.txt"
         assert latest.read_text() == f"iter_{step:06d}\n"
     assert_same_weights(result.output_dir, unbroken)
-    assert history(result.output_dir) == history(unbroken)
+    assert recorded(result.output_dir) == recorded(unbroken)
     # A reference rebuilt from the resumed weights would start each step at a KL of zero.
     assert result.metrics["train/kl_mean"] > 0.01
 
@@ -63,7 +54,7 @@ def test_pitfall_36_a_failed_save_keeps_the_old_checkpoint(recipe, unbroken, mon
     run = train(recipe, *overrides, progress=progress).output_dir
     assert f"resuming from {run}/checkpoints/iter_000002" in progress.lines
     assert_same_weights(run, unbroken)
-    assert history(run) == history(unbroken)  # redone steps are logged once
+    assert recorded(run) == recorded(unbroken)  # redone steps are logged once
     assert [folder.name for folder in run.glob("checkpoints/iter_*")] == ["iter_000005"]
 
 
@@ -171,4 +162,4 @@ def test_every_algorithm_resumes_to_the_same_bits(tiny_model, tmp_path, algorith
         result = train(recipe, *overrides, progress=Transcriber(stop_after=step))
         assert result.step == (step or 4)
     assert_same_weights(result.output_dir, whole)
-    assert history(result.output_dir) == history(whole)
+    assert recorded(result.output_dir) == recorded(whole)

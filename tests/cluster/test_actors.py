@@ -52,8 +52,9 @@ def started(worker_class, *args, workers=2, cpus=0.1, **settings):
     from cosmos_ray.cluster.placement import reserve
 
     layout = lay_out([Demand("puppet", workers, cpus, on_gpu=False)])
-    with reserve(layout, ClusterSettings(**settings), support.Transcriber()) as new_group:
-        group = new_group("puppet", worker_class)
+    with reserve(layout, ClusterSettings(**settings)) as reservation:
+        reservation.wait(progress := support.Transcriber(), progress.stop)
+        group = reservation.new_group("puppet", worker_class)
         group.start(*args)()
         yield group
 
@@ -89,7 +90,7 @@ def test_a_busy_cluster_is_waited_for_only_so_long():
     import ray
 
     cores = int(ray.cluster_resources()["CPU"])
-    busy = pytest.raises(UserError, match="stayed busy")
+    busy = pytest.raises(UserError, match="placement_timeout_s=1. The cluster is busy")
     with started(f"{__file__}:Puppet", workers=1), busy:
         started("unused", workers=1, cpus=cores, placement_timeout_s=1).__enter__()
 
@@ -128,7 +129,7 @@ def test_ray_data_decodes_the_same_steps_in_order_and_a_bad_file_waits_for_its_o
     expected = list(map(contents, steps.read(1, 5)))
     (tmp_path / "d.mp4").write_bytes(b"no video")
     monkeypatch.setattr(stream, "WINDOW_STEPS", 4)
-    ahead = steps.prefetch(1, 8, workers=2)
+    ahead = steps.prefetch(1, 8, workers=2, timeout_s=300, num_cpus=0)
     assert [contents(next(ahead)) for _ in range(5)] == expected
     with pytest.raises(UserError, match=r"rows\.jsonl.*cannot decode the video"):
         next(ahead)

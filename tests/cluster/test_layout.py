@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from cosmos_ray.cluster.layout import Demand, lay_out, require_capacity
+from cosmos_ray.cluster.layout import Demand, lay_out, shortfall
 from cosmos_ray.errors import UserError
 
 GPU_RUN = [
@@ -20,7 +20,7 @@ def test_rank_i_of_every_gpu_role_shares_card_i():
         assert [(slot.bundle, slot.gpus) for slot in layout.slots[role]] == [
             (n, 0.5) for n in range(4)
         ]
-    require_capacity(layout, [{"GPU": 2, "CPU": 7}] * 2)
+    assert shortfall(layout, [{"GPU": 2, "CPU": 7}] * 2) is None
 
 
 def test_gpu_roles_need_equal_counts():
@@ -32,13 +32,12 @@ def test_gpu_roles_need_equal_counts():
     ("nodes", "message"),
     [
         ([{"GPU": 1, "CPU": 64}], "short of 3 GPU"),
-        ([{"GPU": 4, "CPU": 12}], "short of 1.1 CPU"),
+        ([{"GPU": 4, "CPU": 12}], "short of 1 CPU"),
         ([{"GPU": 4, "CPU": 7}, {"CPU": 64}], "short of 2 places with 1 GPU and 3 CPU"),
     ],
 )
 def test_pitfall_27_the_shortfall_is_named(nodes, message):
-    with pytest.raises(UserError, match=message):
-        require_capacity(lay_out(GPU_RUN), nodes)
+    assert message in shortfall(lay_out(GPU_RUN), nodes)
 
 
 def test_pitfall_28_importing_the_package_leaves_cuda_untouched():

@@ -93,7 +93,7 @@ def test_lists_mappings_and_hydras_plus():
         ("algorithm=grp", "Did you mean grpo"),
         ("variant=dap", "offers dapo, dr_grpo, gspo"),
         ("job.name=../up", "job.name: must be one folder name"),
-        ("job.output_dir=s3://bucket/run", "job.output_dir: .* is a URL"),
+        ("job.output_dir=gs://bucket/run", "job.output_dir: .* is a URL"),
         ("data.path=${nowhere}", "nowhere"),
         ("rl.reward=[gsm8k", "rl.reward: .*not a valid list"),
         ("rl.max_steps", "write an override as key=value"),

@@ -1,0 +1,64 @@
+"""Keeps report.html current and, for a run on S3, the copies of its records there."""
+
+import contextlib
+import threading
+import time
+from typing import Self
+
+from cosmos_ray.controller.journal import METRICS, SAMPLES, read_records
+from cosmos_ray.controller.model_check import RESOLVED
+from cosmos_ray.controller.plan import Plan
+from cosmos_ray.errors import UserError
+from cosmos_ray.monitoring.report import render_report
+from cosmos_ray.storage import files_in, write_atomically
+from cosmos_ray.storage.s3 import S3Path
+
+REPORT = "report.html"
+LEAST_PAUSE_S = 30.0
+PAUSE_PER_SECOND_SPENT = 50  # as the records grow, this keeps to 2% of the time
+
+
+class Showcase:
+    def __init__(self, plan: Plan) -> None:
+        self.status = "Running"
+        self._plan, self._recipe = plan, (plan.folder / RESOLVED).read_bytes().decode()
+        self._sent: dict[str, tuple[int, int]] = {}
+        self._sending, self._closed = threading.Lock(), threading.Event()
+        self._background = threading.Thread(target=self._keep_current, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._background.start()
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._closed.set()
+        self._background.join()
+        with contextlib.suppress(*((OSError, UserError) if failure else ())):
+            self._refresh()
+
+    def upload(self) -> None:
+        """What has changed on the driver's node."""
+        folder, desk = self._plan.folder, self._plan.desk
+        with self._sending:
+            for name in files_in(desk) if isinstance(folder, S3Path) else ():
+                if not name.startswith(".") and not (desk / name).is_symlink():
+                    status = (desk / name).stat()
+                    if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
+                        (folder / name).upload(desk / name)  # type: ignore[union-attr]
+                        self._sent[name] = version
+
+    def _keep_current(self) -> None:
+        spent = 0.0
+        while not self._closed.wait(max(LEAST_PAUSE_S, spent * PAUSE_PER_SECOND_SPENT)):
+            began = time.thread_time()
+            with contextlib.suppress(OSError, UserError):  # the next save meets it too, and says so
+                self._refresh()
+            spent = time.thread_time() - began
+
+    def _refresh(self) -> None:
+        plan = self._plan
+        if plan.lease and plan.lease.is_held():
+            records, samples = (read_records(plan.desk / name) for name in (METRICS, SAMPLES))
+            page = render_report(plan.recipe.job.name, self.status, self._recipe, records, samples)
+            write_atomically(plan.desk / REPORT, page)
+            self.upload()

@@ -1,0 +1,141 @@
+"""A run on Ray, seen from the driver: reserves its places, and restarts a failed controller."""
+
+import threading
+import time
+import uuid
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from cosmos_ray.checkpoint.resume import newest_sound
+from cosmos_ray.cluster.actors import fetch_result, send_user_classes_whole
+from cosmos_ray.cluster.placement import Reservation, can_grow, live_nodes, reserve
+from cosmos_ray.config.base import Device
+from cosmos_ray.controller.actor import NAME_PREFIX, THREADS, Controller
+from cosmos_ray.controller.loop import RunResult, result_so_far
+from cosmos_ray.controller.plan import Plan, layout_for
+from cosmos_ray.controller.reach import needs_of, require_reach
+from cosmos_ray.controller.restarts import Restarts
+from cosmos_ray.controller.signals import stop_on_signals
+from cosmos_ray.errors import Fault
+from cosmos_ray.monitoring.gauges import Gauges
+from cosmos_ray.plugins import user_folders
+from cosmos_ray.progress import Progress
+from cosmos_ray.storage.s3_client import PATIENCE
+
+POLL_S, NODE_CHECK_S = 0.25, 2.0
+
+
+def supervise(plan: Plan, progress: Progress) -> RunResult:
+    settings, device = plan.recipe.cluster, plan.recipe.cluster.device
+    if device == "auto":
+        has_gpu = any(node["Resources"].get("GPU") for node in live_nodes().values())
+        device = "cuda" if has_gpu else "cpu"
+        if not has_gpu and can_grow():
+            progress.say("No node has a GPU now. To wait for one, set cluster.device=cuda.")
+    layout = layout_for(plan.recipe, device)
+    progress.say("\n".join([f"device: {device}", *layout.describe()]))
+    send_user_classes_whole()
+    # The driver's, since Ray would keep a dead controller's reservation until the job ends.
+    with reserve(layout, settings) as reservation, stop_on_signals() as stop:
+        supervisor = _Supervisor(plan, device, reservation, progress, stop)
+        with closing(supervisor.gauges):
+            return supervisor.run()
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        reservation: Reservation,
+        progress: Progress,
+        stop: threading.Event,
+    ) -> None:
+        self._plan, self._device, self._reservation = plan, device, reservation
+        self._progress, self._stop, self._settings = progress, stop, plan.recipe.cluster
+        self._restarts = Restarts(self._settings.max_restarts, furthest=plan.first_step)
+        self._restarts.by_role.update(dict.fromkeys([*reservation.layout.slots, "controller"], 0))
+        self.gauges = Gauges(plan.recipe.job.name)
+        self.gauges.restarts(self._restarts.by_role)
+        self.gauges.saved(plan.first_step)
+        self._here = ray.get_runtime_context().get_node_id()
+        self._nodes: dict[str, str] = {}  # addresses by id
+        self._checked = {self._here}
+
+    def run(self) -> RunResult:
+        progress = self._progress
+        while not self._plan.complete and (nodes := self._reservation.wait(progress, self._stop)):
+            self._nodes = nodes
+            try:
+                self._check_nodes()
+                return self._attempt()
+            except Fault as fault:
+                fault.role = fault.role or "controller"
+                self._restarts.admit(fault)
+                self.gauges.restarts(self._restarts.by_role)
+                progress.say(f"warning: {fault}")
+                resume = newest_sound(self._plan.folder, progress) or self._plan.resume
+                self._plan = replace(self._plan, resume=resume)
+                progress.say(f"restarting from {resume.folder if resume else 'the beginning'}")
+        return result_so_far(self._plan)
+
+    def _check_nodes(self) -> None:
+        check = ray.remote(require_reach)
+        asked = {
+            node: check.options(**self._on(node)).remote(address, *needs_of(self._plan))
+            for node, address in self._nodes.items()
+            if node not in self._checked
+        }
+        for node, answer in asked.items():
+            who = f"the check of the node {self._nodes[node]}"
+            self._progress.doing(f"waiting for {who}")
+            while not ray.wait([answer], timeout=NODE_CHECK_S)[0] and not self._stop.is_set():
+                self._require_nodes_alive()
+            fetch_result(answer, who, self._settings.call_timeout_s)
+            self._checked.add(node)
+
+    def _attempt(self) -> RunResult:
+        self._progress.doing("starting the controller")
+        # Beside the driver, which has the checked rows on its disk.
+        options = self._on(self._here) | {"name": NAME_PREFIX + uuid.uuid4().hex[:8]}
+        actor = ray.remote(Controller).options(max_concurrency=THREADS, **options)
+        controller = actor.remote(self._restarts, {self._here, *self._nodes}, user_folders())
+        try:
+            running = controller.run.remote(self._plan, self._device, self._reservation)
+            done, stopping, checked_at = False, False, time.monotonic()
+            while not done:
+                done = bool(ray.wait([running], timeout=POLL_S)[0])
+                if self._stop.is_set() and not stopping:
+                    self._progress.say("Saving after this step. Ctrl-C again quits at once.")
+                    stopping = True
+                self._relay(controller.poll.remote(stopping))
+                if not done and time.monotonic() > checked_at + NODE_CHECK_S:
+                    self._require_nodes_alive()
+                    checked_at = time.monotonic()
+                if self._plan.lease and self._plan.lease.lost:
+                    self._plan.lease.require()
+            return fetch_result(running, "the controller")
+        finally:
+            ray.kill(controller)  # its actors die with it
+
+    def _relay(self, polled: Any) -> None:
+        news, self._restarts = fetch_result(polled, "the controller", self._settings.call_timeout_s)
+        for kind, content in news:
+            getattr(self.gauges if kind in ("record", "saved") else self._progress, kind)(content)
+        self.gauges.restarts(self._restarts.by_role)
+
+    def _require_nodes_alive(self) -> None:
+        """An actor bound for a lost node would wait, and so would the ranks that it left."""
+        for node in self._nodes.keys() - live_nodes().keys():
+            raise Fault(f"the node {self._nodes[node]} has gone.", "node")
+
+    def _on(self, node: str) -> dict[str, Any]:
+        variables = {PATIENCE: str(self._settings.storage_timeout_s)}
+        return {
+            "num_cpus": 0,
+            "label_selector": {"ray.io/node-id": node},
+            "runtime_env": {"env_vars": variables},
+        }

@@ -69,7 +69,7 @@ for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
   fi
 done
 
-# A run refuses a cluster that is too small, so every node must have joined.
+# A node that cannot join should fail the job now, not leave the run waiting for it.
 export RAY_ADDRESS=$address
 wait_until python -c "import ray; ray.init(); assert len(ray.nodes()) >= $SLURM_JOB_NUM_NODES"
 echo "Dashboard: ssh -L 8265:127.0.0.1:8265 $head (its token is in $RAY_AUTH_TOKEN_PATH)"

@@ -6,7 +6,11 @@ import torch
 from hypothesis import settings
 
 import cosmos_ray  # noqa: F401  # sets the libraries' switches before they are imported
+from cosmos_ray.processes import environment
+from cosmos_ray.storage import locate
+from cosmos_ray.storage.s3_client import PATIENCE
 from tests import support
+from tests.s3_server import BUCKET, S3Server, make_bucket
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core
     torch.set_num_threads(1)
@@ -52,3 +56,16 @@ def cluster():
 
     with ray_session(ClusterSettings(), support.Transcriber()):
         yield
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A real S3 server with one bucket, and the variables that lead to it."""
+    folder = tmp_path_factory.mktemp("s3")
+    with S3Server(folder).start() as server:
+        variables = server.variables | {"COSMOS_RAY_CACHE": str(folder / "cache")}
+        with environment(variables | {PATIENCE: "60"}):
+            make_bucket()
+            (locate(BUCKET) / "first").write_text("which waits for the volumes")
+        with environment(variables):
+            yield server

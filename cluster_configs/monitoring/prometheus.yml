@@ -4,6 +4,8 @@ global:
 
 scrape_configs:
   - job_name: ray
+    authorization:  # with token authentication on, Ray's metrics need the token too
+      credentials_file: /etc/prometheus/ray/auth_token
     file_sd_configs:
       - files: [/tmp/ray/prom_metrics_service_discovery.json]
         # The file is a link into Ray's session folder, where Prometheus does not watch for changes.

@@ -4,8 +4,12 @@ global:
 
 scrape_configs:
   - job_name: kuberay
+    authorization:  # mount the Secret cosmos-ray-token at /etc/prometheus/ray
+      credentials_file: /etc/prometheus/ray/auth_token
     kubernetes_sd_configs:
       - role: pod
+        namespaces:  # every target is sent the token, so keep to your own
+          names: [default]
     relabel_configs:
       - action: keep
         source_labels:

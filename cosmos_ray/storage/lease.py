@@ -89,8 +89,9 @@ def _acquire(held: Lease, text: str, waiting: Callable[[str], None]) -> Place:
 def _is_alive(
     folder: Place, number: int, holder: dict[str, Any], waiting: Callable[[str], None]
 ) -> bool:
-    if _machine() and holder.get("machine") == _machine():
-        return _start_of(holder["pid"]) == holder["started"]
+    nearby = _machine() and holder.get("machine") == _machine()
+    if nearby and _start_of(holder["pid"]) != holder["started"]:
+        return False
     waiting(f"{folder} is locked. Waiting up to {EXPIRY_S:g} s to see whether that run is alive.")
     deadline = time.monotonic() + EXPIRY_S
     while time.monotonic() < deadline:

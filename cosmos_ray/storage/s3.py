@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -89,8 +90,13 @@ class S3Path:
             return s3.cat_file(self.key)
 
     def write_bytes(self, data: bytes, exclusive: bool = False) -> None:
-        with client(str(self)) as s3:
-            s3.pipe_file(self.key, data, mode="create" if exclusive else "overwrite")
+        try:
+            with client(str(self)) as s3:
+                s3.pipe_file(self.key, data, mode="create" if exclusive else "overwrite")
+        except OSError as error:  # s3fs knows only AWS's way of refusing
+            if re.search("PreconditionFailed|ConditionalRequestConflict", str(error.__cause__)):
+                raise FileExistsError(str(self)) from None
+            raise
 
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode())

@@ -57,7 +57,7 @@ def _connect(_settings: tuple[Any, ...]) -> Any:
         skip_instance_cache=True,
         use_listings_cache=False,  # other processes write too
         fixed_upload_size=True,  # which some endpoints insist on
-        config_kwargs={"retries": {"total_max_attempts": 1}},
+        config_kwargs={"retries": {"mode": "standard", "total_max_attempts": 1}},
     )
 
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from cosmos_ray.checkpoint import store
-from cosmos_ray.errors import UserError
+from cosmos_ray.errors import RunError, UserError
 from tests import support
 from tests.support import Transcriber, assert_same_weights, recorded, records, train
 
@@ -108,8 +108,50 @@ def test_one_flipped_byte_is_noticed(recipe, stopped):
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
-    with pytest.raises(UserError, match=f"{shard.name} is missing or damaged"):
+    with pytest.raises(UserError, match=f"{shard.name} is missing or damaged.*no other checkpoint"):
         train(recipe)
+    assert shard.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("trainer/__0_0.distcp", lambda content: content[:-100]),
+        ("trainer/.metadata", None),
+        ("manifest.json", lambda content: content.replace(b'"rows_seen": 6', b'"rows_seen": 7')),
+        ("manifest.json", lambda content: b""),
+        ("manifest.json", None),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, unbroken, name, damage):
+    overrides = [*RUN, "rl.save_every=2"]
+    run = train(recipe, *overrides, progress=Transcriber(stop_after=3)).output_dir
+    path = run / "checkpoints" / "iter_000003" / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    train(recipe, *overrides, progress=(progress := Transcriber()))
+    assert f"warning: {path} is missing or damaged. Using iter_000002" in progress.text
+    assert (run / "checkpoints" / "damaged_iter_000003" / "trainer").is_dir()
+    assert_same_weights(run, unbroken)
+    assert recorded(run) == recorded(unbroken)
+
+
+def test_a_full_disk_is_named_and_spares_the_last_checkpoint(recipe, unbroken, monkeypatch):
+    begin = store.CheckpointStore.begin
+
+    def onto_a_full_device(self, step):
+        folder = begin(self, step)
+        if step == 4:
+            (folder / "trainer").mkdir()
+            (folder / "trainer" / "__0_0.distcp").symlink_to("/dev/full")
+        return folder
+
+    overrides = [*RUN, "rl.save_every=2", "rl.keep_model_last=1"]
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"iter_000004.*No space"):
+        patch.setattr(store.CheckpointStore, "begin", onto_a_full_device)
+        train(recipe, *overrides)
+    run = train(recipe, *overrides, progress=(progress := Transcriber())).output_dir
+    assert f"resuming from {run}/checkpoints/iter_000002" in progress.lines
+    assert_same_weights(run, unbroken)
 
 
 def test_a_newer_format_is_refused(recipe, stopped):

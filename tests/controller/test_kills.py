@@ -11,15 +11,9 @@ import pytest
 
 import cosmos_ray
 from tests import support
+from tests.services import wait_for
 
 pytestmark = pytest.mark.ray
-
-
-def wait_for(condition, what, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.002)
 
 
 class Launch:
@@ -41,7 +35,7 @@ class Launch:
         return self
 
     def until(self, condition):
-        wait_for(lambda: condition() or self.process.poll() is not None, "the moment to signal")
+        wait_for(lambda: condition() or self.process.poll() is not None, "the moment", pause=0.002)
         assert self.process.poll() is None, self.log.read_text()
 
     def until_gate(self):

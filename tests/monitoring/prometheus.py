@@ -25,7 +25,7 @@ def dashboard_queries(run):
 
 
 @contextmanager
-def scraping(folder, discovery_file):
+def scraping(folder, discovery_file, token="unasked"):
     """Yields `query(expr)`, which gives [{"metric": labels, "value": [time, text]}, ...].
 
     The discovery file need not exist yet. A query that does not parse fails the test.
@@ -35,6 +35,9 @@ def scraping(folder, discovery_file):
     config = yaml.safe_load((CONFIGS / "prometheus.yml").read_text())
     config["global"]["scrape_interval"] = "1s"
     (job,) = config["scrape_configs"]  # another might contact something else
+    (token_file := folder / "token").write_text(token)
+    assert job["authorization"].keys() == {"credentials_file"}
+    job["authorization"]["credentials_file"] = str(token_file)
     (discovery,) = job["file_sd_configs"]
     discovery["files"] = [str(Path(discovery_file).absolute())]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
-.PHONY: quickstart install test test-fast test-slow test-gpu lint
+.PHONY: quickstart install tools test test-fast test-slow test-gpu lint
 
 quickstart: install
 	$(BIN)/cosmos-ray train grpo/quickstart
@@ -16,6 +16,12 @@ install: .venv/.installed-$(EXTRAS)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@
+
+tools: install .venv/tools/bin/weed
+
+.venv/tools/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools --channel conda-forge \
+		seaweedfs=4.18 etcd kubernetes-server=1.34 kubernetes-client=1.34 prometheus
 
 test: test-fast
 	$(BIN)/pytest -n 2 --dist loadfile -m 'runs and not ray and not slow and not gpu'

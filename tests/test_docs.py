@@ -19,7 +19,7 @@ TEXT = "\n".join(PAGES.values())
 def compose_commands(text):
     """Returns the algorithms that the text's commands run."""
     algorithms = set()
-    for command in re.findall(r"cosmos-ray train (\w+/[^`\n]*)", text):
+    for command in re.findall(r"cosmos[-_]ray train (\w+/[^`\n]*)", text.replace("\\\n", "")):
         recipe, *words = shlex.split(command, comments=True)
         algorithms.add(load_recipe(recipe, [w for w in words if not w.startswith("--")]).algorithm)
     return algorithms

@@ -1,5 +1,6 @@
 """Reserve a layout's resources on the connected cluster, and keep an eye on their nodes."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -38,7 +39,9 @@ class Reservation:
 
     def wait(self, progress: Progress, stop: threading.Event) -> dict[str, str] | None:
         """The addresses of its nodes by id, or None after a stop. Ray replaces lost places."""
-        began, timeout_s, told = time.monotonic(), self.settings.placement_timeout_s, ""
+        began, timeout_s = time.monotonic(), self.settings.placement_timeout_s
+        lack: str | None = None
+        tell_at = began + _QUIET_S
         while not stop.is_set():
             nodes, state = live_nodes(), placement_group_table(self.group)
             used = set(state["bundles_to_node_id"].values())
@@ -54,10 +57,12 @@ class Reservation:
                     f"The run asks for {asked}."
                 )
             awaited = "an autoscaler or new nodes" if short else "free resources"
-            if waited > _QUIET_S and told != (short or awaited):
+            if short != lack:
+                lack, tell_at = short, time.monotonic() + _QUIET_S
+            if time.monotonic() > tell_at:
                 progress.say(f"waiting up to {timeout_s:g} s for {awaited}. {short or _busy()}")
                 progress.doing(f"waiting for {awaited}, to place {asked}")
-                told = short or awaited
+                tell_at = math.inf
             time.sleep(min(0.02 + waited / 10, 1))
         return None
 

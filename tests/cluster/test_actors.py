@@ -90,7 +90,7 @@ def test_a_busy_cluster_is_waited_for_only_so_long():
     import ray
 
     cores = int(ray.cluster_resources()["CPU"])
-    busy = pytest.raises(UserError, match="placement_timeout_s=1. The cluster is busy")
+    busy = pytest.raises(UserError, match=r"placement_timeout_s=1\. The cluster is busy")
     with started(f"{__file__}:Puppet", workers=1), busy:
         started("unused", workers=1, cpus=cores, placement_timeout_s=1).__enter__()
 

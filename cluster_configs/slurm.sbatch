@@ -82,8 +82,12 @@ trap 'kill -TERM "$driver" || true' TERM
 
 # A trap ends `wait` early, while the driver is still saving.
 while kill -0 "$driver" 2>/dev/null; do wait "$driver" || true; done
-wait "$driver"  # a run that failed ends the script here, with its status
+status=0
+wait "$driver" || status=$?
 
-if $out_of_time; then
+# 138: the signal ended a driver that had nothing to save, as it started or exported.
+if $out_of_time && ((status == 0 || status == 138)); then
   scontrol requeue "$SLURM_JOB_ID"
+else
+  exit "$status"
 fi

@@ -1,8 +1,12 @@
 """SeaweedFS as a real S3 server, which can be cut off and brought back."""
 
 import os
+import select
+import socket
+import socketserver
 import subprocess
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, contextmanager
 
 from cosmos_ray.storage import files_in, locate
 from cosmos_ray.storage.copies import copy_out
@@ -56,6 +60,31 @@ class S3Server(ExitStack):
         return self
 
     cut = ExitStack.close
+
+
+@contextmanager
+def dropping_proxy(url, after_bytes):
+    """Yields its own URL, and an event: it hangs up once, in the middle of an answer."""
+    host, port = url.removeprefix("http://").split(":")
+    dropped = threading.Event()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((host, port)) as server:
+                other, relayed = {server: self.request, self.request: server}, 0
+                while relayed < after_bytes or dropped.is_set():
+                    source = select.select(list(other), [], [])[0][0]
+                    if not (chunk := source.recv(2**16)):
+                        return
+                    other[source].sendall(chunk)
+                    relayed += len(chunk)
+                dropped.set()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_address[1]}", dropped
+        proxy.shutdown()
 
 
 def make_bucket():

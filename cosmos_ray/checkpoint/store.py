@@ -45,15 +45,15 @@ class Checkpoint:
     def open(cls, folder: Place) -> "Checkpoint":
         try:
             values = json.loads((folder / MANIFEST).read_bytes())
+            if values.pop("seal", None) not in (None, _seal(values)):
+                raise ValueError
             if (version := values["format_version"]) != FORMAT_VERSION:
                 raise UserError(
                     f"{folder} has format version {version}, and this release reads "
                     f"{FORMAT_VERSION}. Upgrade cosmos_ray."
                 )
-            if values.pop("seal") != _seal(values):
-                raise ValueError
             return cls(folder, Manifest(**values))
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{folder / MANIFEST} is missing or damaged.") from None
 
     def verify(self) -> None:

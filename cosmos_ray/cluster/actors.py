@@ -23,7 +23,7 @@ _NO_BARS = {"TQDM_DISABLE": "1"}  # in the driver's log, each redraw would be a 
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # What a rank raises when another one has gone.
 _LOST_PEER = re.compile(r"gloo/transport|Dist(Backend|Network|Store)Error|ncclRemoteError")
-_CAUSE_S = 3.0  # for the news of that other rank to arrive
+_AFTERMATH_S = 3.0  # after a failure, for the news of its cause and of other deaths to arrive
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class ActorGroup:
         self._actors = [self._new_actor(rank) for rank in range(self.size)]
         self._starts: dict[int, Any] = {}
         self._broken = False
+        self.called_at = time.monotonic()
 
     def start(self, *args: Any) -> Callable[[], object]:
         nodes = self._wait("start", [actor.node.remote() for actor in self._actors])
@@ -125,30 +126,38 @@ class ActorGroup:
         ).remote(f"{self._role} {rank}", user_folders())
 
     def _wait(self, method: str, references: list[Any]) -> list[Any]:
-        """Raise at the first failure: the other ranks may be waiting for that one for ever."""
+        """Raise soon after a failure: the other ranks may be waiting for that one for ever."""
         if self._broken:
             raise RunError(f"The {self._role} group has failed.")
         self._broken = True  # until every rank has answered
-        deadline = time.monotonic() + self._timeout_s
-        results, pending, echo = {}, references, None
+        self.called_at = time.monotonic()
+        deadline, pending = self.called_at + self._timeout_s, references
+        results: dict[int, Any] = {}
+        deaths: dict[int, str] = {}
+        echoes: dict[int, str] = {}
         while pending:
             ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
             if not ready:
-                raise echo or self._late(method, [references.index(each) for each in pending])
+                break
             rank = references.index(ready[0])
             who = f"{self._role} rank {rank}, in `{method}`,"
             try:
                 results[rank] = fetch_result(ready[0], who)
             except Fault as fault:
-                raise Fault(str(fault), self._role, [rank]) from None
+                deaths[rank] = str(fault)
             except RunError as error:
-                if not _LOST_PEER.search(str(error)):
+                if not deaths and not _LOST_PEER.search(str(error)):
                     raise
                 reason = str(error).strip().splitlines()[-1]
-                echo = Fault(f"{who} lost another rank: {reason:.300}", self._role, [rank])
-                deadline = min(deadline, time.monotonic() + _CAUSE_S)
-        if echo:
-            raise echo
+                echoes[rank] = f"{who} lost another rank: {reason:.300}"
+            if rank not in results:
+                deadline = min(deadline, time.monotonic() + _AFTERMATH_S)
+        if failed := deaths or echoes:  # as one fault, however many ranks a node took with it
+            first, *others = failed
+            more = f" Rank {', '.join(map(str, sorted(others)))} failed too." if others else ""
+            raise Fault(failed[first] + more, self._role, sorted(failed))
+        if pending:
+            raise self._late(method, [references.index(each) for each in pending])
         self._broken = False
         return [results[rank] for rank in range(len(references))]
 

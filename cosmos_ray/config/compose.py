@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from cosmos_ray.storage import encoding_of
 MAX_RECIPE_BYTES = 2**20
 MAX_RECIPE_VALUES = 10_000
 MAX_RECIPE_DEPTH = 16
+_SECRET_VARIABLE = re.compile(
+    r"(?<!\\)\$\{\s*oc\.env:\W*(\w*(?i:KEY|KEY_ID|TOKEN|SECRET|PASSWORD))\b"
+)
 
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1), replace=True)
@@ -45,6 +49,11 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         for key, text in pairs:
             if key not in chosen:
                 _override(config, key, text)
+        if secret := _SECRET_VARIABLE.search(json.dumps(_plain(config))):
+            raise ValueError(
+                f"${{oc.env:{secret[1]}}} would be saved with the run. Read that variable in the "
+                "code that needs it, or rename it if it is no secret."
+            )
         return _plain(config, resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]

@@ -14,13 +14,12 @@ from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
-from cosmos_ray.controller.loop import Loop, RunResult, result_so_far
+from cosmos_ray.controller.loop import Loop, RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for, load_recipe, make_plan
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.errors import UserError
-from cosmos_ray.processes import environment
 from cosmos_ray.progress import Console, Progress
-from cosmos_ray.storage.s3_client import PATIENCE
+from cosmos_ray.storage.s3_client import patience
 
 Launcher = Callable[[Plan, Progress], RunResult]
 
@@ -34,9 +33,8 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
     if recipe.job.wandb_mode != "disabled" and not importlib.util.find_spec("wandb"):
         raise UserError("job.wandb_mode needs W&B: run `pip install '.[wandb]'` in the checkout.")
     with (
+        patience(recipe.cluster.storage_timeout_s),
         _planned(recipe, progress, weights=True) as checked,
-        # Only now, so that a wrong endpoint has been reported at once.
-        environment({PATIENCE: str(recipe.cluster.storage_timeout_s)}),
         occupy(checked, progress) as plan,
     ):
         _show_start(plan, progress)
@@ -44,7 +42,7 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
             last = plan.first_step == recipe.rl.max_steps
             remedy = "Raise rl.max_steps" if last else "Change rl.callbacks"
             progress.say(f"The run is complete. {remedy} to go on, or change job.name.")
-            result = result_so_far(plan)
+            result = conclude(plan)
         else:
             result = launch(plan, progress)
         if result.finished:

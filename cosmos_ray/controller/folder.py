@@ -81,8 +81,11 @@ def occupy(plan: Plan, progress: Progress) -> Iterator[Plan]:
 def export_final(plan: Plan, step: int, progress: Progress) -> None:
     """Write `export/` from the last step's checkpoint, unless it is there already."""
     final, target = CheckpointStore(plan.folder).latest() or plan.resume, plan.folder / "export"
-    if final and final.manifest.step == step != exported_step(target):
+    fresh = step > plan.first_step  # else the checkpoint has been verified, and may be exported
+    if final and final.manifest.step == step and (fresh or exported_step(target) != step):
         progress.doing("exporting")
+        if fresh:
+            final.verify()
         from cosmos_ray.checkpoint.export import export
 
         export(final, target)

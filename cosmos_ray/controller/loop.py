@@ -12,7 +12,7 @@ from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.controller.row_check import encoder_of
 from cosmos_ray.controller.saver import Saver
-from cosmos_ray.controller.showcase import Showcase
+from cosmos_ray.controller.showcase import Showcase, write_report
 from cosmos_ray.controller.team import Team
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, RunError, UserError
@@ -32,8 +32,9 @@ class RunResult:
     finished: bool  # false when a signal stopped the run early
 
 
-def result_so_far(plan: Plan) -> RunResult:
-    """Of a run that takes no further step."""
+def conclude(plan: Plan) -> RunResult:
+    """End a run that takes no further step. Its last controller may have died before the report."""
+    write_report(plan, plan.folder, "Finished" if plan.complete else "Stopped", plan.first_step)
     done = [r for r in read_records(plan.folder / METRICS) if r["step"] <= plan.first_step]
     return RunResult(plan.folder, done[-1] if done else {}, plan.first_step, plan.complete)
 
@@ -77,7 +78,7 @@ class Loop:
                     saver.rescue()
                     raise
                 finally:
-                    showcase.status = f"{ending} at step {self._step} of {self._rl.max_steps}"
+                    showcase.ending = (ending, self._step)
         return RunResult(plan.folder, journal.last, self._step, self._finished)
 
     def _train(self, journal: Journal, saver: Saver) -> None:

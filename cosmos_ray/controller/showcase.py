@@ -10,7 +10,7 @@ from cosmos_ray.controller.model_check import RESOLVED
 from cosmos_ray.controller.plan import Plan
 from cosmos_ray.errors import UserError
 from cosmos_ray.monitoring.report import render_report
-from cosmos_ray.storage import files_in, write_atomically
+from cosmos_ray.storage import Place, files_in, write_atomically
 from cosmos_ray.storage.s3 import S3Path
 
 REPORT = "report.html"
@@ -18,10 +18,22 @@ LEAST_PAUSE_S = 30.0
 PAUSE_PER_SECOND_SPENT = 50  # as the records grow, this keeps to 2% of the time
 
 
+def write_report(
+    plan: Plan, folder: Place, status: str = "Running", step: int | None = None
+) -> None:
+    """From the records in `folder`, and beside them."""
+    if step is not None:
+        status += f" at step {step} of {plan.recipe.rl.max_steps}"
+    records, samples = (read_records(folder / name) for name in (METRICS, SAMPLES))
+    recipe = (plan.folder / RESOLVED).read_bytes().decode()
+    page = render_report(plan.recipe.job.name, status, recipe, records, samples)
+    write_atomically(folder / REPORT, page)
+
+
 class Showcase:
     def __init__(self, plan: Plan) -> None:
-        self.status = "Running"
-        self._plan, self._recipe = plan, (plan.folder / RESOLVED).read_bytes().decode()
+        self._plan = plan
+        self.ending: tuple[str, int] | tuple[()] = ()  # how, and at which step
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._background = threading.Thread(target=self._keep_current, daemon=True)
@@ -58,7 +70,5 @@ class Showcase:
     def _refresh(self) -> None:
         plan = self._plan
         if plan.lease and plan.lease.is_held():
-            records, samples = (read_records(plan.desk / name) for name in (METRICS, SAMPLES))
-            page = render_report(plan.recipe.job.name, self.status, self._recipe, records, samples)
-            write_atomically(plan.desk / REPORT, page)
+            write_report(plan, plan.desk, *self.ending)
             self.upload()

@@ -14,7 +14,7 @@ from cosmos_ray.cluster.actors import fetch_result, send_user_classes_whole
 from cosmos_ray.cluster.placement import Reservation, can_grow, live_nodes, reserve
 from cosmos_ray.config.base import Device
 from cosmos_ray.controller.actor import NAME_PREFIX, THREADS, Controller
-from cosmos_ray.controller.loop import RunResult, result_so_far
+from cosmos_ray.controller.loop import RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for
 from cosmos_ray.controller.reach import needs_of, require_reach
 from cosmos_ray.controller.restarts import Restarts
@@ -71,6 +71,8 @@ class _Supervisor:
             self._nodes = nodes
             try:
                 self._check_nodes()
+                if self._stop.is_set():
+                    break
                 return self._attempt()
             except Fault as fault:
                 fault.role = fault.role or "controller"
@@ -80,7 +82,7 @@ class _Supervisor:
                 resume = newest_sound(self._plan.folder, progress) or self._plan.resume
                 self._plan = replace(self._plan, resume=resume)
                 progress.say(f"restarting from {resume.folder if resume else 'the beginning'}")
-        return result_so_far(self._plan)
+        return conclude(self._plan)
 
     def _check_nodes(self) -> None:
         check = ray.remote(require_reach)
@@ -89,12 +91,17 @@ class _Supervisor:
             for node, address in self._nodes.items()
             if node not in self._checked
         }
+        deadline = time.monotonic() + (limit := self._settings.call_timeout_s)
         for node, answer in asked.items():
             who = f"the check of the node {self._nodes[node]}"
             self._progress.doing(f"waiting for {who}")
-            while not ray.wait([answer], timeout=NODE_CHECK_S)[0] and not self._stop.is_set():
+            while not ray.wait([answer], timeout=NODE_CHECK_S)[0]:
+                if self._stop.is_set():
+                    return
                 self._require_nodes_alive()
-            fetch_result(answer, who, self._settings.call_timeout_s)
+                if time.monotonic() > deadline:
+                    raise Fault(f"{who} took over cluster.call_timeout_s={limit:g}.", "node")
+            fetch_result(answer, who)
             self._checked.add(node)
 
     def _attempt(self) -> RunResult:
@@ -102,7 +109,8 @@ class _Supervisor:
         # Beside the driver, which has the checked rows on its disk.
         options = self._on(self._here) | {"name": NAME_PREFIX + uuid.uuid4().hex[:8]}
         actor = ray.remote(Controller).options(max_concurrency=THREADS, **options)
-        controller = actor.remote(self._restarts, {self._here, *self._nodes}, user_folders())
+        nodes = {self._here, *self._nodes}
+        controller = actor.remote(self._settings, self._restarts, nodes, user_folders())
         try:
             running = controller.run.remote(self._plan, self._device, self._reservation)
             done, stopping, checked_at = False, False, time.monotonic()

@@ -116,13 +116,13 @@ class DataLoader:
 
 
 def _explained(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    from ray.exceptions import RayActorError
+    from ray.exceptions import NodeDiedError, OutOfMemoryError, RayActorError
 
     from cosmos_ray.cluster.actors import cause_of_death
 
     try:
         yield from rows
-    except RayActorError as error:
+    except (RayActorError, NodeDiedError, OutOfMemoryError) as error:
         raise Fault(f"A data loader died: {cause_of_death(error)}", "data") from None
 
 

@@ -31,7 +31,7 @@ def locate(text: str, key: str = "path") -> Place:
         return Path(on_this_node(os.path.abspath(os.path.expanduser(text))))
     scheme, _, rest = text.strip().partition("://")
     bucket, _, inside = rest.partition("/")
-    if "@" in rest and ":" in rest.partition("@")[0]:  # so the message leaves the URL out
+    if ":" in bucket and "@" in rest:  # so the message leaves the URL out
         raise UserError(
             f"{key}: keys in a URL would be saved with the run. Set AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY instead."

@@ -6,6 +6,7 @@ import contextlib
 import posixpath
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from cosmos_ray.storage.s3_client import client
 
 SCHEME = "s3://"
 READ_AHEAD_BYTES, PART_BYTES = 2**21, 2**26  # S3 takes 10,000 parts, so files of 625 GiB
+_RESUMABLE = {"max_concurrency": 1}  # s3fs's parallel reads give up at a dropped connection
 
 
 class Status(NamedTuple):
@@ -30,7 +32,8 @@ class S3Path:
 
     def __truediv__(self, name: str | PurePosixPath | Path) -> S3Path:
         bucket, _, rest = self.key.partition("/")
-        return S3Path(bucket + posixpath.normpath(f"/{rest}/{name}".replace("//", "/")).rstrip("/"))
+        inside = posixpath.normpath("/" + f"{rest}/{name}".lstrip("/"))
+        return S3Path(bucket + inside.rstrip("/"))
 
     @property
     def name(self) -> str:
@@ -76,10 +79,16 @@ class S3Path:
         return [self / name for name in self.entries()]
 
     def matches(self) -> list[S3Path]:
-        """The files that this names as a pattern."""
+        """The files that this names as a pattern. As in a shell, `*` skips hidden names."""
         with client(str(self)) as s3:
             found = s3.glob(self.key, detail=True)
-        return [S3Path(key) for key, entry in found.items() if _status(entry).is_file]
+        asked = _hidden_parts(self.key)
+        return [
+            S3Path(key)
+            for key, entry in found.items()
+            if _status(entry).is_file
+            and all(any(fnmatchcase(part, each) for each in asked) for part in _hidden_parts(key))
+        ]
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         with client(str(self)) as s3:
@@ -87,7 +96,7 @@ class S3Path:
 
     def read_bytes(self) -> bytes:
         with client(str(self)) as s3:
-            return s3.cat_file(self.key)
+            return s3.cat_file(self.key, **_RESUMABLE)
 
     def write_bytes(self, data: bytes, exclusive: bool = False) -> None:
         try:
@@ -107,7 +116,7 @@ class S3Path:
 
     def download(self, target: Path) -> None:
         with client(str(self)) as s3:
-            s3.get_file(self.key, str(target))
+            s3.get_file(self.key, str(target), **_RESUMABLE)
 
     def replace(self, target: Any) -> None:
         with client(str(self)) as s3:
@@ -132,6 +141,10 @@ class S3Path:
         start = self.key + "/"
         named = {e["name"].removeprefix(start): e for e in listing if e["name"].startswith(start)}
         return {name: _status(e) for name, e in named.items() if name and not name.endswith("/")}
+
+
+def _hidden_parts(key: str) -> list[str]:
+    return [part for part in key.split("/") if part.startswith(".")]
 
 
 def _status(entry: dict[str, Any]) -> Status:

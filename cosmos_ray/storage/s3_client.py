@@ -3,16 +3,30 @@
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cosmos_ray.errors import UserError
+from cosmos_ray.processes import environment
 
 PATIENCE = "COSMOS_RAY_STORAGE_TIMEOUT_S"  # a variable, so that actors and their children have it
 LEAST_PATIENCE_S, LONGEST_PAUSE_S = 3.0, 3.0
 _PASSING = (408, 429, 500, 502, 503, 504)
+_unproven = threading.Event()
+
+
+@contextmanager
+def patience(seconds: float) -> Iterator[None]:
+    """Wait out outages, once S3 has answered. Until then, the endpoint may be wrong."""
+    _unproven.set()
+    try:
+        with environment({PATIENCE: str(seconds)}):
+            yield
+    finally:
+        _unproven.clear()
 
 
 class _Outage:
@@ -27,21 +41,22 @@ class _Outage:
     ) -> float | None:
         if response and response[0].status_code not in _PASSING:
             self._since, self._told = None, False
+            _unproven.clear()
             return None
         # Once S3 as a whole has been waited for in vain, later requests do not wait again.
         now = time.monotonic()
         self._since = self._since or now
         first = context["request_dict"]["context"].setdefault("first_failure", self._since)
         cause = str(caught_exception or f"status {response[0].status_code}").partition("?")[0]
-        patience = max(float(os.environ.get(PATIENCE, 0)), LEAST_PATIENCE_S)
-        if now - first > patience and attempts > 2:
+        limit = 0.0 if _unproven.is_set() else float(os.environ.get(PATIENCE, 0))
+        if now - first > max(limit, LEAST_PATIENCE_S) and attempts > 2:
             raise OSError(
                 f"S3 has not answered for {now - first:.0f} s ({cause}). Check AWS_ENDPOINT_URL "
                 "and the network. A run waits for cluster.storage_timeout_s."
             )
-        if now - first > LEAST_PATIENCE_S and not self._told and patience > LEAST_PATIENCE_S:
+        if now - first > LEAST_PATIENCE_S and not self._told and limit > LEAST_PATIENCE_S:
             self._told = True
-            print(f"warning: S3 does not answer; waiting up to {patience:g} s", file=sys.stderr)
+            print(f"warning: S3 does not answer; waiting up to {limit:g} s", file=sys.stderr)
         return min(0.1 * 2 ** min(attempts, 8), LONGEST_PAUSE_S)
 
 

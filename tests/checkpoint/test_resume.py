@@ -94,7 +94,8 @@ def test_a_named_checkpoint_starts_a_new_folder_and_a_missing_one_is_an_error(re
 
 def test_a_finished_run_is_left_alone_can_go_on_and_can_start_another(recipe, tmp_path):
     first = train(recipe)
-    assert train(recipe) == first
+    (report := first.output_dir / "report.html").unlink()
+    assert train(recipe) == first and "Finished at step 3 of 3" in report.read_text()
     with pytest.raises(UserError, match="already at step 3"):
         train(recipe, "rl.max_steps=2")
     run = train(recipe, "rl.max_steps=4").output_dir
@@ -119,6 +120,7 @@ def test_one_flipped_byte_is_noticed(recipe, stopped):
         ("trainer/__0_0.distcp", lambda content: content[:-100]),
         ("trainer/.metadata", None),
         ("manifest.json", lambda content: content.replace(b'"rows_seen": 6', b'"rows_seen": 7')),
+        ("manifest.json", lambda content: content.replace(b'_version": 1', b'_version": 3')),
         ("manifest.json", lambda content: b""),
         ("manifest.json", None),
     ],
@@ -133,6 +135,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, unbroken, name
     assert (run / "checkpoints" / "damaged_iter_000003" / "trainer").is_dir()
     assert_same_weights(run, unbroken)
     assert recorded(run) == recorded(unbroken)
+
+
+def test_a_damaged_last_checkpoint_is_not_exported(recipe, unbroken, tmp_path):
+    class Vandal(Transcriber):
+        def say(self, text):
+            if text.endswith("iter_000005"):
+                shard = tmp_path / "run/checkpoints/iter_000005/trainer/__0_0.distcp"
+                shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+
+    with pytest.raises(UserError, match="distcp is missing or damaged"):
+        train(recipe, *RUN, "rl.save_every=2", progress=Vandal())
+    assert not (tmp_path / "run" / "export").exists()
+    assert_same_weights(train(recipe, *RUN, "rl.save_every=2").output_dir, unbroken)
 
 
 def test_a_full_disk_is_named_and_spares_the_last_checkpoint(recipe, unbroken, monkeypatch):
@@ -156,7 +171,9 @@ def test_a_full_disk_is_named_and_spares_the_last_checkpoint(recipe, unbroken, m
 
 def test_a_newer_format_is_refused(recipe, stopped):
     (path,) = stopped.glob("checkpoints/*/manifest.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    newer = json.loads(path.read_text()) | {"format_version": 99}
+    del newer["seal"]
+    path.write_text(json.dumps(newer | {"seal": store._seal(newer)}))
     with pytest.raises(UserError, match="format version 99"):
         train(recipe)
 

@@ -15,7 +15,7 @@ from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.controller.plan import load_recipe, make_plan
 from cosmos_ray.data import stream
 from cosmos_ray.data.order import Order
-from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.models import build_encoder
 from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.roles import RewardSpec
@@ -59,14 +59,15 @@ def started(worker_class, *args, workers=2, cpus=0.1, **settings):
         yield group
 
 
-def test_a_dead_rank_is_named_without_waiting_for_the_others():
+def test_dead_ranks_are_one_fault_without_waiting_for_the_others():
     import ray
 
-    with started(f"{__file__}:Puppet") as group:
-        assert group.call("act", [("",), ("",)]) == [(0, 2, 2), (1, 2, 2)]
+    with started(f"{__file__}:Puppet", workers=3) as group:
+        assert group.call("act", [("",)] * 3) == [(0, 3, 3), (1, 3, 3), (2, 3, 3)]
         assert {name[:8] for name in ray.util.list_named_actors()} >= {"puppet-0", "puppet-1"}
-        with pytest.raises(RunError, match="puppet rank 1, in `act`"):
-            group.call("act", [("hang",), ("die",)])
+        with pytest.raises(Fault, match=r"puppet rank [12], in `act`, died.*[12] failed") as caught:
+            group.call("act", [("hang",), ("die",), ("die",)])
+        assert caught.value.ranks == (1, 2)
 
 
 def test_ranks_meet_by_address_as_they_do_across_nodes():

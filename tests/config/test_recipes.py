@@ -95,6 +95,8 @@ def test_lists_mappings_and_hydras_plus():
         ("job.name=../up", "job.name: must be one folder name"),
         ("job.output_dir=gs://bucket/run", "job.output_dir: .* is a URL"),
         ("data.path=${nowhere}", "nowhere"),
+        ("data.system_prompt=${oc.env:HF_TOKEN}", "HF_TOKEN} would be saved with the run"),
+        ("about.purpose=a ${oc.env: my_api_key,none}", "my_api_key} would be saved"),
         ("rl.reward=[gsm8k", "rl.reward: .*not a valid list"),
         ("rl.max_steps", "write an override as key=value"),
     ],

@@ -19,7 +19,6 @@ from tests.services import running, wait_for
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 STEPS, PROMPTS = 90, 8
 KILLS = {"Controller": 3, "Trainer": 2, "Critic": 2, "Reference": 3, "Rollout": 5, "Reward": 5}
-KILLS |= {"MapWorker": 1}  # the data loader
 
 
 class Saboteur:
@@ -41,8 +40,7 @@ class Saboteur:
         """Waits until the run has noticed."""
         noticed = self._log.read_text().count("warning: ")
         self._rng.choice(wait_for(lambda: self._actors(role), f"a {role}")).kill()
-        if role != "MapWorker":  # whose rows are ready some steps ahead
-            wait_for(lambda: self._log.read_text().count("warning: ") > noticed, "a warning")
+        wait_for(lambda: self._log.read_text().count("warning: ") > noticed, "a warning")
 
     def _actors(self, role):
         found = []
@@ -67,6 +65,8 @@ def test_random_kills_and_an_outage_change_nothing(s3, tiny_model, tmp_path):
     rng.shuffle(faults)
     with running([*command, f"job.output_dir={shaken}"], log) as driver:
         saboteur = Saboteur(driver, log, rng)
+        saboteur.kill("MapWorker")  # the data loader, before it has made every step's rows
+        assert "A data loader died" in log.read_text()
         for fault in faults:
             saboteur.await_progress()
             if fault == "S3":

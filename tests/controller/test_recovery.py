@@ -112,6 +112,18 @@ def test_a_fault_that_returns_at_the_same_step_ends_the_run(cluster, recipe, tmp
 
 @pytest.mark.ray
 @pytest.mark.slow
+def test_a_stuck_callback_hits_a_deadline(cluster, tiny_model, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import time\n\nclass Stuck:\n    def on_step(self, event):\n        time.sleep(3600)\n"
+    )
+    overrides = [f"rl.callbacks={tmp_path}/stuck.py:Stuck", "cluster.max_restarts=0"]
+    overrides += ["cluster.call_timeout_s=60", "cluster.storage_timeout_s=1"]
+    with pytest.raises(RunError, match="controller has stood still since `step 1: updating`"):
+        cosmos_ray.train(support.write_recipe(tmp_path, tiny_model, 4, "sft"), overrides)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_ranks(cluster, tiny_model, tmp_path):
     recipe = support.write_recipe(tmp_path, tiny_model, 12, "sft")
     whole = support.train(recipe, "rl.max_steps=6", f"job.output_dir={tmp_path}/whole").output_dir

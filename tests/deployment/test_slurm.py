@@ -29,7 +29,7 @@ STAND_INS = {
     """,
     "python": f"""
         [[ $1 == -m ]] || exec test "$(wc -l <nodes)" = {NODES}
-        trap 'sleep 0.3; echo saved >saved; exit 0' USR1 TERM
+        [[ $4 == unready ]] || trap 'sleep 0.3; echo saved >saved; exit 0' USR1 TERM
         cp "$RAY_AUTH_TOKEN_PATH" token
         sleep 0.2  # the script sets its traps meanwhile
         echo python "$@" >started && mv started driver
@@ -97,6 +97,13 @@ def test_a_signal_saves_and_only_the_time_limit_requeues(tmp_path, number):
         assert (tmp_path / "requeued").read_text() == "requeue 7 saved\n"
     else:
         assert not (tmp_path / "requeued").exists()
+
+
+def test_the_time_limit_requeues_a_run_that_has_not_begun(tmp_path):
+    with batch_job(tmp_path, "unready") as job:
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(30) == 0
+    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
 
 
 def test_it_passes_on_its_arguments_and_a_failure(tmp_path):

@@ -12,7 +12,7 @@ from cosmos_ray.storage import locate
 UNPACKED = "session_1/runtime_resources/working_dir_files/_ray_pkg_1"
 
 
-@given(st.lists(st.sampled_from(["a", "b c", "é*[", "", ".", ".."]), max_size=6))
+@given(st.lists(st.sampled_from(["a", "b c", "é*[", "12:00@a", "", ".", ".."]), max_size=6))
 def test_a_url_is_normalized_as_a_path_is_and_keeps_to_its_bucket(parts):
     expected = "s3://bucket" + posixpath.normpath(posixpath.join("/", *parts)).rstrip("/")
     joined = locate("S3://bucket/")

@@ -1,6 +1,7 @@
 """Models, data, checkpoints and exports on a real S3 server."""
 
 import json
+import os
 import shutil
 import tarfile
 import threading
@@ -19,8 +20,9 @@ from cosmos_ray.media import read_image
 from cosmos_ray.models.source import fingerprint, model_folder
 from cosmos_ray.storage import files_in, locate, names_in
 from cosmos_ray.storage.lease import lease
+from cosmos_ray.storage.s3_client import LEAST_PATIENCE_S, patience
 from tests import support, vision
-from tests.s3_server import BUCKET, SECRET, download, upload
+from tests.s3_server import BUCKET, SECRET, download, dropping_proxy, upload
 from tests.services import free_ports
 from tests.support import Transcriber, assert_same_weights, recorded, train
 
@@ -98,6 +100,7 @@ def test_data_and_its_media_read_as_they_do_from_a_disk(url, tmp_path, name):
     for part, row in zip("ab", rows, strict=False):
         table = pyarrow.Table.from_pylist([row | {"image": f"../{row['image']}"}])
         pyarrow.parquet.write_table(table, data / "more" / f"{part}.parquet")
+    (data / "more" / "._a.parquet").write_bytes(b"what macOS leaves beside a file")
     (data / "more" / "c.csv").write_bytes(
         b"\xef\xbb\xbfPrompt;Completion;Image\r\n1?;a;..\\1.png\r\n"
     )
@@ -158,6 +161,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe, local, url):
     assert_same_weights(url, local)
 
 
+def test_a_large_download_outlives_a_dropped_connection(url, tmp_path, monkeypatch):
+    (large := locate(url) / "large").write_bytes(content := os.urandom(60 * 2**20))
+    with dropping_proxy(os.environ["AWS_ENDPOINT_URL"], after_bytes=2**24) as (address, dropped):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        large.download(tmp_path / "large")
+    assert dropped.is_set() and (tmp_path / "large").read_bytes() == content
+
+
 class Cutter(Transcriber):
     """Cuts S3 off as the second step's checkpoint is being written."""
 
@@ -179,6 +190,15 @@ def test_an_outage_is_waited_out(recipe, local, url, s3):
     mending.join()
     assert progress.is_cut.is_set() and recorded(run) == recorded(local)
     assert_same_weights(run, local)
+
+
+def test_patience_begins_with_the_first_answer(url, s3):
+    with patience(60):
+        (file := locate(url) / "file").write_text("kept")
+        s3.cut()
+        (mending := threading.Timer(LEAST_PATIENCE_S + 1, s3.start)).start()
+        assert file.read_bytes() == b"kept"
+    mending.join()
 
 
 def test_a_long_outage_ends_the_run_and_spares_the_last_checkpoint(

@@ -142,6 +142,7 @@ class _Supervisor:
 
     def _on(self, node: str) -> dict[str, Any]:
         variables = {PATIENCE: str(self._settings.storage_timeout_s)}
+        variables["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # each rank's echo of one reported failure
         return {
             "num_cpus": 0,
             "label_selector": {"ray.io/node-id": node},

@@ -79,6 +79,7 @@ def test_random_kills_and_an_outage_change_nothing(s3, tiny_model, tmp_path):
     with running([*command, f"job.output_dir={calm}"], tmp_path / "calm.log") as driver:
         assert driver.wait(900) == 0
 
+    assert "Unhandled error" not in log.read_text()
     support.assert_same_weights(shaken, calm)
     assert support.recorded(shaken) == support.recorded(calm)
     asked = Counter(sample["prompt"] for sample in support.records(shaken / "samples.jsonl"))

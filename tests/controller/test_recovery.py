@@ -32,7 +32,8 @@ def running(cluster, device, tiny_model, tmp_path_factory):
     model = tiny_model if device == "cpu" else support.REAL_MODEL
     recipe = support.write_recipe(folder, model, rows=2)
     overrides = [f"cluster.device={device}", "rl.kl_beta=0.1", "cluster.max_restarts=9"]
-    overrides += ["rollout.workers=2" if device == "cpu" else "trainer.compile=false"]
+    gentle = ["trainer.compile=false", "rl.optimizer.lr=1e-4"]
+    overrides += ["rollout.workers=2"] if device == "cpu" else gentle
     with support.started_team(recipe, *overrides, on_ray=True) as (team, algorithm):
         yield team, algorithm, support.encoded(recipe)
 
@@ -69,8 +70,12 @@ def test_pitfall_26_a_dead_engine_is_replaced_and_gets_the_current_weights(runni
     redone, _ = algorithm.collect(team, rows, 2)
     *survivors, new = pids(team.rollout())
     assert survivors == others and new != victim
-    assert support.sampler_gap(team, redone) < (1e-4 if device == "cpu" else 0.05)
-    assert device == "cuda" or contents(redone) == contents(expected)
+    new_gap, undisturbed_gap, stale_gap = (
+        support.sampler_gap(team, each) for each in (redone, expected, batch)
+    )
+    assert contents(redone) == contents(expected)
+    assert new_gap == pytest.approx(undisturbed_gap, abs=1e-4)  # on a GPU, both have bf16's noise
+    assert new_gap < (1e-4 if device == "cpu" else stale_gap / 4)
 
 
 @pytest.mark.ray

@@ -1,6 +1,7 @@
 """The reader for each kind of file, Parquet's among them, and the user's own functions."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.data import DataSettings
@@ -71,7 +72,7 @@ def _read_parquet(path: Place, settings: DataSettings) -> Records:
     try:
         # Buffered like this, a row group is never in memory whole.
         with (
-            path.open("rb") as raw,
+            pyarrow.OSFile(str(path)) if isinstance(path, Path) else path.open("rb") as raw,
             pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file,
         ):
             names = [name for name in file.schema_arrow.names if column_key(name) in chats]

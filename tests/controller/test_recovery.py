@@ -107,8 +107,10 @@ def test_a_dead_trainer_is_left_to_the_driver(running):
 @pytest.mark.slow
 def test_a_fault_that_returns_at_the_same_step_ends_the_run(cluster, recipe, tmp_path):
     (tmp_path / "fatal.py").write_text(
-        "import os\n\nclass Fatal:\n    def on_step(self, event):\n"
-        "        if event.step == 3:\n            os._exit(1)\n"
+        "import os, time\n\nclass Fatal:\n    def on_step(self, event):\n"
+        "        if event.step == 3:\n"
+        "            time.sleep(3)  # for the driver to hear of step 2\n"
+        "            os._exit(1)\n"
     )
     overrides = [f"rl.callbacks={tmp_path}/fatal.py:Fatal", "cluster.max_restarts=1"]
     with pytest.raises(RunError, match=r"controller died.*max_restarts=1.*past step 2"):

@@ -73,8 +73,8 @@ class Controller:
         """What has happened. With `stop`, the loop saves and ends after its current step."""
         if stop:
             self._link.stop.set()
-        if not (news := [self._news.get() for _ in range(self._news.qsize())]):
-            self._require_movement()
+        self._require_movement()
+        news = [self._news.get() for _ in range(self._news.qsize())]
         return news, copy.deepcopy(self._link.restarts)
 
     def ask_to_save(self, node: str) -> bool:

@@ -12,7 +12,7 @@ from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.controller.row_check import encoder_of
 from cosmos_ray.controller.saver import Saver
-from cosmos_ray.controller.showcase import Showcase, write_report
+from cosmos_ray.controller.showcase import Showcase, final_status, write_report
 from cosmos_ray.controller.team import Team
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, RunError, UserError
@@ -34,7 +34,8 @@ class RunResult:
 
 def conclude(plan: Plan) -> RunResult:
     """End a run that takes no further step. Its last controller may have died before the report."""
-    write_report(plan, plan.folder, "Finished" if plan.complete else "Stopped", plan.first_step)
+    ending = "Finished" if plan.complete else "Stopped"
+    write_report(plan, plan.folder, final_status(plan, ending, plan.first_step))
     done = [r for r in read_records(plan.folder / METRICS) if r["step"] <= plan.first_step]
     return RunResult(plan.folder, done[-1] if done else {}, plan.first_step, plan.complete)
 
@@ -78,7 +79,7 @@ class Loop:
                     saver.rescue()
                     raise
                 finally:
-                    showcase.ending = (ending, self._step)
+                    showcase.status = final_status(plan, ending, self._step)
         return RunResult(plan.folder, journal.last, self._step, self._finished)
 
     def _train(self, journal: Journal, saver: Saver) -> None:

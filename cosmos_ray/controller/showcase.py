@@ -18,12 +18,12 @@ LEAST_PAUSE_S = 30.0
 PAUSE_PER_SECOND_SPENT = 50  # as the records grow, this keeps to 2% of the time
 
 
-def write_report(
-    plan: Plan, folder: Place, status: str = "Running", step: int | None = None
-) -> None:
+def final_status(plan: Plan, ending: str, step: int) -> str:
+    return f"{ending} at step {step} of {plan.recipe.rl.max_steps}"
+
+
+def write_report(plan: Plan, folder: Place, status: str) -> None:
     """From the records in `folder`, and beside them."""
-    if step is not None:
-        status += f" at step {step} of {plan.recipe.rl.max_steps}"
     records, samples = (read_records(folder / name) for name in (METRICS, SAMPLES))
     recipe = (plan.folder / RESOLVED).read_bytes().decode()
     page = render_report(plan.recipe.job.name, status, recipe, records, samples)
@@ -32,8 +32,7 @@ def write_report(
 
 class Showcase:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.ending: tuple[str, int] | tuple[()] = ()  # how, and at which step
+        self.status, self._plan = "Running", plan
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._background = threading.Thread(target=self._keep_current, daemon=True)
@@ -70,5 +69,5 @@ class Showcase:
     def _refresh(self) -> None:
         plan = self._plan
         if plan.lease and plan.lease.is_held():
-            write_report(plan, plan.desk, *self.ending)
+            write_report(plan, plan.desk, self.status)
             self.upload()

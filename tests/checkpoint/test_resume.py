@@ -169,6 +169,14 @@ def test_a_full_disk_is_named_and_spares_the_last_checkpoint(recipe, unbroken, m
     assert_same_weights(run, unbroken)
 
 
+def test_a_manifest_without_a_seal_opens(stopped):
+    (path,) = stopped.glob("checkpoints/*/manifest.json")
+    sealed, values = store.Checkpoint.open(path.parent), json.loads(path.read_text())
+    del values["seal"]
+    path.write_text(json.dumps(values))
+    assert store.Checkpoint.open(path.parent) == sealed
+
+
 def test_a_newer_format_is_refused(recipe, stopped):
     (path,) = stopped.glob("checkpoints/*/manifest.json")
     newer = json.loads(path.read_text()) | {"format_version": 99}

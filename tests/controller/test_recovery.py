@@ -1,5 +1,6 @@
 """Real actors die, and their roles go on."""
 
+import math
 import os
 import signal
 
@@ -9,6 +10,7 @@ import pytest
 import cosmos_ray
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.errors import Fault, RunError
+from cosmos_ray.workers.optimizer import Optimizer
 from tests import support
 from tests.support import in_actors
 
@@ -23,6 +25,27 @@ def test_restarts_are_bounded_unless_the_run_gets_further():
     with pytest.raises(RunError, match=r"rank 0 died. Giving up.*past step 4") as caught:
         restarts.admit(fault)
     assert restarts.by_role == {"trainer": 4} and not isinstance(caught.value, Fault)
+
+
+@pytest.mark.runs
+def test_non_finite_updates_are_counted_and_ten_running_end_the_run(
+    tiny_model, tmp_path, monkeypatch
+):
+    sound_step = Optimizer.step
+
+    def poisoned(optimizer, step):
+        if step not in (1, 3):
+            weight = next(iter(optimizer._parameters.values()))
+            weight.grad.fill_(math.nan)
+        return sound_step(optimizer, step)
+
+    monkeypatch.setattr(Optimizer, "step", poisoned)
+    recipe, progress = support.write_recipe(tmp_path, tiny_model, 8, "sft"), support.Transcriber()
+    with pytest.raises(RunError, match="not finite in 10 steps running"):
+        support.train(recipe, "rl.max_steps=20", progress=progress)
+    assert support.history(tmp_path / "run", "train/skipped_update_count") == [0, 1, 0] + [1] * 9
+    assert all(map(math.isfinite, support.history(tmp_path / "run", "train/loss_avg")))
+    assert "warning: step 2: skipped a gradient that was not finite" in progress.lines
 
 
 @pytest.fixture(scope="module")

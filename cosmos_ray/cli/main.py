@@ -5,10 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from cosmos_ray import __version__
-from cosmos_ray.cli import doctor, export, recipes, save, train
+from cosmos_ray.cli import doctor, export, recipes, save, train, upsample
 from cosmos_ray.errors import RunError, UserError
 
-COMMANDS = {"train": train, "recipes": recipes, "export": export, "save": save, "doctor": doctor}
+COMMANDS = {
+    "train": train,
+    "recipes": recipes,
+    "export": export,
+    "save": save,
+    "doctor": doctor,
+    "upsample": upsample,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

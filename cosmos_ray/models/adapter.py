@@ -13,20 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from cosmos_ray.config.training import AdapterSettings
 from cosmos_ray.errors import UserError
+from cosmos_ray.models.adapter_files import CONFIG, WEIGHTS, honoured_options
 from cosmos_ray.models.patterns import matching
 from cosmos_ray.models.source import read_json
 from cosmos_ray.protocols.seeds import seed_for
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SAVED_PREFIX = "base_model.model."
-_HONOURED = ("r", "lora_alpha", "use_dora", "use_rslora", "rank_pattern", "alpha_pattern")
-_REFUSED = (
-    "layer_replication",
-    "alora_invocation_tokens",
-    "target_parameters",
-    "lora_bias",
-    "modules_to_save",
-)
 
 Reader = Callable[[str, slice], Tensor]
 
@@ -67,23 +59,23 @@ class Adapter:
         return cls(library, linear, options)
 
     @classmethod
-    def saved(cls, library: Any, folder: Path) -> Self:
-        options, shapes = _read_saved(folder)
+    def saved(cls, library: Any, folder: Path, setting: str = "rl.adapters.path") -> Self:
+        options, shapes = _read_saved(folder, setting)
         layer_of = {key: key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0] for key in shapes}
         linear = set(_linear_layers(library, library))
         strays = [key for key, layer in layer_of.items() if layer not in linear]
         if strays or not shapes:
             raise UserError(
-                f"rl.adapters.path: {strays[0] if shapes else 'the empty file'} in {folder} "
+                f"{setting}: {strays[0] if shapes else 'the empty file'} in {folder} "
                 "matches no linear layer of the model, other than its head. If the adapter is "
-                "for this model, merge it with PEFT and name the result as model.path."
+                "for this model, merge it with PEFT and use the result as the model."
             )
         adapter = cls(library, sorted(set(layer_of.values())), options)
         expected = {saved_name(name): list(shape) for name, shape in adapter.shapes.items()}
         for key in sorted(expected | shapes):
             if expected.get(key) != shapes.get(key):
                 raise UserError(
-                    f"rl.adapters.path: {key} has the shape {shapes.get(key)} in {folder}, but "
+                    f"{setting}: {key} has the shape {shapes.get(key)} in {folder}, but "
                     f"the model and {CONFIG} imply {expected.get(key)}."
                 )
         adapter._file = folder / WEIGHTS
@@ -142,21 +134,11 @@ def _linear_layers(library: Any, within: nn.Module) -> list[str]:
     ]
 
 
-def _read_saved(folder: Path) -> tuple[dict[str, Any], dict[str, list[int]]]:
+def _read_saved(folder: Path, setting: str) -> tuple[dict[str, Any], dict[str, list[int]]]:
     try:
         config = read_json(folder / CONFIG)
         with safe_open(folder / WEIGHTS, "pt") as file:
             shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
     except (OSError, SafetensorError) as error:
-        raise UserError(f"rl.adapters.path: {folder} is not a PEFT adapter: {error}") from None
-    start = config.get("init_lora_weights")
-    refused = [key for key in _REFUSED if config.get(key)]
-    refused += ["peft_type"] * (config.get("peft_type") != "LORA")
-    # The other ways to start one change the base weights too.
-    refused += ["init_lora_weights"] * (isinstance(start, str) and start not in ("gaussian", "eva"))
-    if refused:
-        raise UserError(
-            f"rl.adapters.path: {refused[0]}={config.get(refused[0])} in {folder / CONFIG} is not "
-            "supported. Merge the adapter with PEFT, and name the result as model.path."
-        )
-    return {key: config[key] for key in _HONOURED if key in config}, shapes
+        raise UserError(f"{setting}: {folder} is not a PEFT adapter: {error}") from None
+    return honoured_options(config, folder / CONFIG, setting), shapes

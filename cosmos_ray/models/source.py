@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, S3, or the Hub."""
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -20,10 +21,14 @@ M = TypeVar("M", bound=ModelSource)
 WEIGHT_INDEX = "model.safetensors.index.json"
 MEDIA_RECORD = "cosmos_ray_media.json"
 PIPELINE_INDEX = "model_index.json"  # marks a checkpoint of which the model is only one part
-_SMALL_FILES = (
-    *(f"{name}_config.json" for name in ("generation", "tokenizer", "processor", "preprocessor")),
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    "tokenizer_config.json",
+)
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *(f"{name}_config.json" for name in ("generation", "processor", "preprocessor")),
     *("video_preprocessor_config.json", WEIGHT_INDEX, MEDIA_RECORD, PIPELINE_INDEX),
 )
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", MEDIA_RECORD)
@@ -42,10 +47,7 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
     """The local folder with the model's files, downloaded first from the Hub or from S3."""
     if _on_hub(model):
         return _download(model, weights, key)
-    place = locate(model.path, key)
-    if model.revision:
-        raise UserError(f"{key}: a revision has no effect on the folder {model.path}.")
-    folder = mirror(place, ["config.json", *_SMALL_FILES])
+    place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)
     if not (folder / "config.json").is_file():
         adapter = (place / "adapter_config.json").is_file()
         raise UserError(
@@ -57,6 +59,23 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise UserError(f"{key}: there is no {place / missing[0]}.")
     return folder
+
+
+def model_files(model: ModelSource, names: Sequence[str], key: str) -> Path:
+    """A local folder with those of these files that the model has, all of one revision."""
+    if not _on_hub(model):
+        if model.revision:
+            raise UserError(f"{key}: a revision has no effect on the folder {model.path}.")
+        return mirror(locate(model.path, key), names)
+    if not HUB_NAME.fullmatch(model.path):
+        raise UserError(f"{key}: there is no folder {model.path}.")
+    fetch = partial(download_file, model.path, key)
+    tops = ("config.json", PIPELINE_INDEX)  # a pipeline that Diffusers saved has only the second
+    if not (top := next(filter(None, (fetch(name, model.revision) for name in tops)), None)):
+        raise UserError(f"{key}: {model.path} is not a model: it has no config.json.")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(partial(fetch, revision=top.parent.name), names))
+    return top.parent
 
 
 def whole_folder(model: ModelSource) -> Path:
@@ -80,15 +99,12 @@ def pin(model: M, folder: Path) -> M:
 
 
 def _download(model: ModelSource, weights: bool, key: str) -> Path:
-    if not HUB_NAME.fullmatch(model.path):
-        raise UserError(f"{key}: there is no folder {model.path}.")
-    if (config := download_file(model.path, key, "config.json", model.revision)) is None:
-        raise UserError(f"{key}: {model.path} is not a model: it has no config.json.")
-    fetch = partial(download_file, model.path, key, revision=config.parent.name)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(fetch, _SMALL_FILES))
-        list(pool.map(fetch, _weight_names(config.parent) if weights else ()))
-    return config.parent
+    folder = model_files(model, _SMALL_FILES, key)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{key}: {model.path} is no language model: it has no config.json.")
+    if weights:
+        model_files(pin(model, folder), _weight_names(folder), key)
+    return folder
 
 
 def read_json(path: Place) -> dict[str, Any]:
@@ -105,12 +121,15 @@ def remembered_media(folder: Path, asked: MediaSettings) -> MediaSettings:
 
 
 def _weight_names(folder: Path) -> list[str]:
-    if not (folder / WEIGHT_INDEX).is_file():
-        return ["model.safetensors"]
-    names = sorted(set(read_json(folder / WEIGHT_INDEX).get("weight_map", {}).values()))
+    index = folder / WEIGHT_INDEX
+    return shard_names(index) if index.is_file() else ["model.safetensors"]
+
+
+def shard_names(index: Path) -> list[str]:
+    names = sorted(set(read_json(index).get("weight_map", {}).values()))
     for name in map(PurePosixPath, names):
         if name.is_absolute() or ".." in name.parts:
-            raise UserError(f"{folder / WEIGHT_INDEX} names {name}, outside its folder.")
+            raise UserError(f"{index} names {name}, outside its folder.")
     return names
 
 
@@ -127,9 +146,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart wherever they lie, from evenly spaced samples of their weights."""
+    """Tells models apart wherever they lie."""
+    return sampled_digest(weight_files(folder))
+
+
+def sampled_digest(files: Sequence[Path]) -> str:
+    """From evenly spaced samples of large files."""
     digest = xxhash.xxh3_128()
-    for path in weight_files(folder):
+    for path in files:
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES)):

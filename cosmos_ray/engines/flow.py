@@ -1,0 +1,108 @@
+"""The one flow sampler. All guidance branches of all samples share each forward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from cosmos_ray.engines.flow_schedule import Schedule
+from cosmos_ray.engines.step_cache import Caching, StepCache
+from cosmos_ray.protocols.flow import FlowModel, FlowRow, flat
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Pushes the velocity away from that of `row`: the same tracks, with less to go by."""
+
+    row: FlowRow
+    scale: float
+    interval: tuple[float, float] | None = None  # of timesteps, ends included
+
+    def applies(self, timestep: float) -> bool:
+        low, high = self.interval or (timestep, timestep)
+        return self.scale != 1 and low <= timestep <= high
+
+
+@dataclass(frozen=True)
+class FlowJob:
+    row: FlowRow
+    schedule: Schedule
+    noise: torch.Generator
+    guides: tuple[Guide, ...] = ()  # each acts on the result of those before it
+    normalize: bool = False  # guidance may turn the velocity, but not lengthen it
+    caching: Caching | None = None
+
+    @property
+    def rows(self) -> list[FlowRow]:
+        steps = self.schedule.timesteps
+        return [self.row, *(guide.row for guide in self.guides if any(map(guide.applies, steps)))]
+
+
+@torch.no_grad()
+def sample(
+    model: FlowModel, jobs: Sequence[FlowJob], on_step: Callable[[int, int], None] | None = None
+) -> list[list[Tensor]]:
+    """The latents of each job's tracks. Jobs may differ in everything, even in their steps."""
+    paths = [_Path(job) for job in jobs]
+    condition = lru_cache(4)(model.condition)
+
+    def predict(function: Callable[..., Tensor], asked: Sequence[_Path]) -> dict[FlowRow, Tensor]:
+        if not (path_of := {row: path for path in asked for row in path.branches}):
+            return {}
+        x = torch.cat([path.x for path in path_of.values()])
+        t = torch.cat([path.times for path in path_of.values()])
+        predicted = function(x, t, condition(tuple(path_of)))
+        sizes = [len(path.x) for path in path_of.values()]
+        return dict(zip(path_of, predicted.split(sizes), strict=True))
+
+    steps = max(len(job.schedule.timesteps) for job in jobs)
+    for step in range(steps):
+        moving = [path for path in paths if step < len(path.job.schedule.timesteps)]
+        velocities = predict(model.velocity, [path for path in moving if path.begin(step)])
+        shortcuts = predict(model.shortcut, [path for path in moving if path.cache])
+        for path in moving:
+            path.advance(step, velocities, shortcuts)
+        if on_step:
+            on_step(step + 1, steps)
+    return [path.job.row.split(path.x) for path in paths]
+
+
+class _Path:
+    """One sample on its way from noise."""
+
+    def __init__(self, job: FlowJob) -> None:
+        self.job, tracks = job, job.row.tracks
+        self._free, self._clean = flat([t.free() for t in tracks]), flat([t.clean for t in tracks])
+        self.x = torch.where(self._free, flat([t.noise(job.noise) for t in tracks]), self._clean)
+        self.cache = None
+        if job.caching and tracks[0].kind == "vision" and any(tracks[0].noisy):
+            self.cache = StepCache(job.caching, len(job.schedule.timesteps))
+
+    def begin(self, step: int) -> bool:
+        """Whether this step needs the model's blocks."""
+        job, timestep = self.job, self.job.schedule.timesteps[step]
+        self._guides = [guide for guide in job.guides if guide.applies(timestep)]
+        self.branches = [job.row, *(guide.row for guide in self._guides)]
+        self.times = self.x.new_full((job.row.frames,), timestep / 1000)
+        if self.cache is None:
+            return True
+        video = job.row.split(self.x)[0]
+        return not self.cache.skips(step, job.schedule.sigmas[step], video, self.branches)
+
+    def advance(
+        self, step: int, velocities: dict[FlowRow, Tensor], shortcuts: dict[FlowRow, Tensor]
+    ) -> None:
+        for row in self.branches:
+            if self.cache and row in velocities:
+                self.cache.keep(row, step, velocities[row] - shortcuts[row])
+            elif self.cache:
+                velocities[row] = shortcuts[row] + self.cache.estimate(row, step)
+        velocity = plain = velocities[self.job.row]
+        for guide in self._guides:
+            velocity = velocities[guide.row] + guide.scale * (velocity - velocities[guide.row])
+        if self.job.normalize and self._guides:
+            velocity = velocity * (plain.norm() / (velocity.norm() + 1e-8)).clamp(max=1)
+        moved = self.job.schedule.step(step, velocity, self.x, self.job.noise)
+        self.x = torch.where(self._free, moved, self._clean)

@@ -1,0 +1,130 @@
+"""What a checkpoint is and can do, from its small files alone. Needs no torch."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cosmos_ray.config.sections import ModelSource
+from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.hub import HUB_NAME
+from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
+from cosmos_ray.models.source import (
+    MEDIA_RECORD,
+    PIPELINE_INDEX,
+    is_local,
+    model_files,
+    pin,
+    read_json,
+)
+from cosmos_ray.storage import locate, names_in
+
+KEY = "--checkpoint-path"
+MODULAR_INDEX = "modular_model_index.json"
+NEGATIVE_PROMPT = "assets/negative_prompt.json"
+SMALL_FILES = (
+    *(PIPELINE_INDEX, MODULAR_INDEX, "config.json", "scheduler/scheduler_config.json"),
+    *(f"{part}/config.json" for part in ("transformer", "vae", "sound_tokenizer")),
+    *(NEGATIVE_PROMPT, EMBODIMENTS_FILE, MEDIA_RECORD),
+)
+NAMES = (
+    *(f"Cosmos3-{size}" for size in ("Edge", "Nano", "Super")),
+    *(f"Cosmos3-Super-{t}{s}" for t in ("Text2Image", "Image2Video") for s in ("", "-4Step")),
+)
+
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+_SHARED = {"num_key_value_heads": 8, "head_dim": 128, "action_gen": True, "action_dim": 64}
+_SHARED |= {"num_embodiment_domains": 32}
+_PUBLISHED = {
+    "edge": dict(zip(_SIZES, (28, 2048, 9216, 16), strict=True)) | {"hidden_act": "relu2"},
+    "super": dict(zip(_SIZES, (64, 5120, 25600, 64), strict=True)) | {"sound_gen": True},
+    "nano": dict(zip(_SIZES, (36, 4096, 12288, 32), strict=True)) | {"sound_gen": True},
+}
+_FOUR_STEPS = (1.0, 0.9375, 5 / 6, 0.625)
+
+
+@dataclass(frozen=True)
+class Card:
+    source: ModelSource
+    transformer: dict[str, Any]  # its config; empty if the checkpoint has no generator
+    vae: dict[str, Any] = field(default_factory=dict)
+    scheduler: dict[str, Any] = field(default_factory=dict)
+    pipeline: dict[str, Any] = field(default_factory=dict)
+    sigmas: tuple[float, ...] = ()  # the only ones that a distilled checkpoint takes
+    reasons: bool = True
+    negative_prompt: str | None = None
+    embodiments: dict[str, Embodiment] = field(default_factory=dict)
+    media: dict[str, Any] = field(default_factory=dict)  # how its reasoner was shown videos
+    guessed: bool = False
+
+    @property
+    def is_edge(self) -> bool:
+        return self.transformer.get("hidden_act") == "relu2"
+
+    @property
+    def guardrails(self) -> bool:
+        return self.pipeline.get("enable_safety_checker") is not False
+
+
+def source_of(path: str, revision: str | None) -> ModelSource:
+    """A published model's short name, or a run's folder for its export, or `path` as it is."""
+    source = ModelSource(path=path, revision=revision)
+    if "://" in path or is_local(source):
+        export = locate(path, KEY) / "export"
+        return ModelSource(path=str(export), revision=revision) if export.is_dir() else source
+    if name := {name.lower(): name for name in NAMES}.get(path.lower()):
+        return ModelSource(path=f"nvidia/{name}", revision=revision)
+    if "/" not in path or not HUB_NAME.fullmatch(path):
+        raise UserError(f"{KEY}: there is no folder {path}.{did_you_mean(path, NAMES)}")
+    return source
+
+
+def guess_card(source: ModelSource) -> Card:
+    """For when nothing may be fetched: the published model that the name suggests, else Nano."""
+    name = source.path.rstrip("/").rpartition("/")[2].lower()
+    shape = next((shape for size, shape in _PUBLISHED.items() if size in name), _PUBLISHED["nano"])
+    sigmas = _FOUR_STEPS if "4step" in name else ()
+    return Card(source, _SHARED | shape, sigmas=sigmas, guessed=True)
+
+
+def read_card(source: ModelSource) -> Card:
+    folder = model_files(source, SMALL_FILES, KEY)
+
+    def config(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).is_file() else {}
+
+    transformer, scheduler = config("transformer/config.json"), config(SMALL_FILES[3])
+    if not transformer and not config("config.json"):
+        raise _no_checkpoint(source, folder)
+    if transformer.get("_class_name", "Cosmos3OmniTransformer") != "Cosmos3OmniTransformer":
+        raise UserError(f"{KEY}: {source.path} is a {transformer['_class_name']}, not Cosmos3.")
+    if transformer:
+        transformer = _SHARED | _PUBLISHED["nano"] | {"action_gen": False} | transformer
+        transformer["sound_gen"] &= bool(config("sound_tokenizer/config.json"))
+    pipeline = config(MODULAR_INDEX) | config(PIPELINE_INDEX)
+    fixed = (scheduler.get("fixed_step_sampler_config") or {}).get("t_list")
+    negative = config(NEGATIVE_PROMPT)
+    return Card(
+        pin(source, folder),
+        transformer,
+        config("vae/config.json"),
+        scheduler,
+        pipeline,
+        tuple(sigma for sigma in pipeline.get("distilled_sigmas") or fixed or () if sigma),
+        bool(config("config.json")),
+        json.dumps(negative) if negative else None,
+        declared(config(EMBODIMENTS_FILE), str(folder / EMBODIMENTS_FILE)),
+        config(MEDIA_RECORD),
+    )
+
+
+def _no_checkpoint(source: ModelSource, folder: Path) -> UserError:
+    place = locate(source.path, KEY) if "://" in source.path else folder
+    inside, hint = names_in(place) + names_in(place / "model"), ""
+    if ".metadata" in inside:
+        hint = " It is a training checkpoint (DCP): export it to Diffusers' layout first."
+    elif any("adapter" in name or "lora" in name for name in inside):
+        hint = " It is an adapter: name it as --adapter-path, and its base model here."
+    return UserError(
+        f"{KEY}: {source.path} has neither transformer/config.json nor config.json.{hint}"
+    )

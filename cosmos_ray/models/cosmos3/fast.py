@@ -1,0 +1,86 @@
+"""Cosmos3 for sampling alone: remembered prompts, compiled blocks, CUDA graphs and offload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from cosmos_ray.models.compilation import compile_for_any_length
+from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Texts
+from cosmos_ray.models.cosmos3.offload import offload
+from cosmos_ray.models.cosmos3.towers import finish, project
+from cosmos_ray.protocols.flow import FlowRow
+
+Offload = Literal["none", "text", "layers"]
+
+GRAPH_TOKENS = 4096  # with more, the card is slower than Python, and a graph only costs memory
+
+
+@dataclass
+class Replay:
+    condition: Condition
+    warm: bool = False
+    recorded: tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Tensor] | None = None
+
+
+class FastFlow:
+    """Takes `library` on the host, and moves to `device` only what it needs there."""
+
+    def __init__(
+        self, library: Any, device: torch.device, compiled: bool, graphs: bool, away: Offload
+    ) -> None:
+        self._flow, self._texts = Cosmos3Flow(library), dict[tuple[int, ...], Any]()
+        self._graphs = graphs and device.type == "cuda" and away != "layers"
+        if device.type != "cuda":
+            return
+        for name, module in library.named_children():
+            if name not in ("layers", "embed_tokens", "lm_head"):
+                module.to(device)
+        for parameter in library.parameters(recurse=False):
+            parameter.data = parameter.data.to(device)
+        towers = {self._flow.text: away != "none", self._flow.generator: away == "layers"}
+        halves = tuple(
+            compile_for_any_length(half, lambda _, *tensors: [(each, 0) for each in tensors])
+            for half in (project, finish)
+        )
+        for tower, on_host in towers.items():
+            if on_host:
+                offload(tower, device, pinned=tower is self._flow.generator)
+            for block in tower.blocks:
+                block.halves = halves if compiled else block.halves  # type: ignore[assignment]
+                if not on_host:
+                    block.to(device)
+
+    @torch.no_grad()
+    def read_only(self, rows: Sequence[FlowRow]) -> None:
+        """Read these rows' texts in one pass, but for those that are known. Forget all others."""
+        texts = dict.fromkeys(row.text for row in rows)
+        self._texts = {text: keys for text, keys in self._texts.items() if text in texts}
+        self._read(rows)
+
+    def condition(self, rows: Sequence[FlowRow]) -> Replay:
+        return Replay(self._flow.condition(rows, self._read(rows)))
+
+    def velocity(self, x: Tensor, t: Tensor, replay: Replay) -> Tensor:
+        if not (self._graphs and replay.warm and sum(replay.condition.lengths) <= GRAPH_TOKENS):
+            replay.warm = True  # nothing may be compiled or planned while a graph records
+            return self._flow.velocity(x, t, replay.condition)
+        if replay.recorded is None:
+            graph, state, time = torch.cuda.CUDAGraph(), x.clone(), t.clone()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                velocity = self._flow.velocity(state, time, replay.condition)
+            replay.recorded = graph, state, time, velocity
+        graph, state, time, velocity = replay.recorded
+        state.copy_(x)
+        time.copy_(t)
+        graph.replay()
+        return velocity.clone()
+
+    def shortcut(self, x: Tensor, t: Tensor, replay: Replay) -> Tensor:
+        return self._flow.shortcut(x, t, replay.condition)
+
+    def _read(self, rows: Sequence[FlowRow]) -> Texts:
+        self._texts |= self._flow.read(row.text for row in rows if row.text not in self._texts)
+        return self._texts

@@ -1,0 +1,73 @@
+"""A checkpoint's parts in Diffusers' classes, each fetched and loaded when it is first used."""
+
+from functools import cached_property
+from typing import Any
+
+import diffusers
+import torch
+from transformers import AutoTokenizer
+
+from cosmos_ray.errors import UserError
+from cosmos_ray.models.cosmos3.card import KEY, Card
+from cosmos_ray.models.cosmos3.lora import add_adapter
+from cosmos_ray.models.source import TOKENIZER_FILES, model_files, shard_names
+
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+class Parts:
+    def __init__(
+        self, card: Card, dtype: torch.dtype, device: torch.device, adapter: str | None = None
+    ) -> None:
+        self.card, self.device, self._dtype, self._adapter = card, device, dtype, adapter
+        diffusers.utils.logging.disable_progress_bar()
+        diffusers.utils.logging.set_verbosity_error()
+
+    @cached_property
+    def transformer(self) -> Any:
+        """On the host, mapped from its files: a weight that is never used is never read."""
+        library = self._load("transformer", diffusers.Cosmos3OmniTransformer)
+        if self._adapter:
+            add_adapter(library, self._adapter)
+        return library.requires_grad_(False).eval()
+
+    @cached_property
+    def vae(self) -> Any:
+        return self._load("vae", diffusers.AutoencoderKLWan).to(self.device)
+
+    @cached_property
+    def sound(self) -> Any:
+        return self._load("sound_tokenizer", diffusers.Cosmos3AVAEAudioTokenizer).to(self.device)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        names = [f"text_tokenizer/{name}" for name in TOKENIZER_FILES]
+        folder = model_files(self.card.source, names, KEY) / "text_tokenizer"
+        try:
+            if not folder.is_dir():
+                raise OSError("there is no such folder")
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{KEY}: cannot load {folder}: {str(error).splitlines()[0]}") from None
+
+    def _load(self, part: str, kind: Any) -> Any:
+        index, source = f"{part}/{_WEIGHTS}.index.json", self.card.source
+        folder = model_files(source, [index, f"{part}/config.json"], KEY)
+        names = shard_names(folder / index) if (folder / index).is_file() else [_WEIGHTS]
+        model_files(source, [f"{part}/{name}" for name in names], KEY)
+        if missing := [name for name in names if not (folder / part / name).is_file()]:
+            raise UserError(
+                f"{KEY}: {source.path} has no {part}/{missing[0]}. Weights are read from "
+                "safetensors only."
+            )
+        try:
+            model, report = kind.from_pretrained(
+                folder / part, dtype=self._dtype, use_safetensors=True, output_loading_info=True
+            )
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(f"{KEY}: cannot load {folder / part}: {reason}") from None
+        expected = model.state_dict().keys() - {"lm_head.weight"}
+        if lacking := sorted(expected & set(report["missing_keys"])):
+            raise UserError(f"{KEY}: the weights in {folder / part} lack {lacking[0]}.")
+        return model

@@ -1,0 +1,69 @@
+"""Flow models: rows of latents that move from noise at t = 1 to data at t = 0.
+
+A row's **state** is one flat fp32 vector of all its tracks, so that a sampler or a loss needs to
+know no modality. The state of several rows is theirs end to end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """One modality's latents, by channel and then by frame: [C, T], or [C, T, H, W] for vision."""
+
+    kind: Literal["vision", "sound", "action"]
+    clean: Tensor  # only the frames that are not noisy are read
+    noisy: tuple[bool, ...]  # by frame
+    fps: float
+    domain: int = 0  # an action's embodiment
+    width: int | None = None  # its channels in use; the others stay zero
+
+    def free(self) -> Tensor:
+        """True for each value that is generated."""
+        mask = torch.zeros_like(self.clean, dtype=torch.bool)
+        mask[: self.width, list(self.noisy)] = True
+        return mask
+
+    def noise(self, generator: torch.Generator) -> Tensor:
+        """From a CPU generator, in Diffusers' order: one seed gives one sample everywhere."""
+        if self.kind == "action":
+            return torch.randn(self.clean.T.shape, generator=generator).T.to(self.clean.device)
+        return torch.randn(self.clean.shape, generator=generator).to(self.clean.device)
+
+
+@dataclass(frozen=True, eq=False)
+class FlowRow:
+    text: tuple[int, ...]
+    tracks: tuple[Track, ...]
+    context: tuple[Track, ...] = ()  # seen but not in the state: controls, a picture to edit
+    aligned: bool = True  # the context shares the tracks' times, or else comes before them
+
+    @property
+    def frames(self) -> int:
+        return sum(len(track.noisy) for track in self.tracks)
+
+    def split(self, state: Tensor) -> list[Tensor]:
+        pieces = state.split([track.clean.numel() for track in self.tracks])
+        return [piece.view(t.clean.shape) for piece, t in zip(pieces, self.tracks, strict=True)]
+
+
+def flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+class FlowModel(Protocol):
+    """The rows of one call never see each other."""
+
+    def condition(self, rows: Sequence[FlowRow]) -> Any:
+        """All that depends on neither the state nor the time. It serves any number of steps."""
+
+    def velocity(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+        """Noise less data, as a state, and zero where nothing is generated. `t` is per frame."""
+
+    def shortcut(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+        """The velocity without the blocks' share, which a step cache estimates instead."""

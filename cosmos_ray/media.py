@@ -28,7 +28,7 @@ class Clip:
 
 
 def read_image(part: dict[str, Any], origin: str) -> Image.Image:
-    with _opened(part, origin) as file, Image.open(file) as stored:
+    with opened(part, origin) as file, Image.open(file) as stored:
         _check_size(*stored.size)
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I;16"):
@@ -41,17 +41,13 @@ def read_image(part: dict[str, Any], origin: str) -> Image.Image:
 
 def read_video(part: dict[str, Any], origin: str, fps: float, max_frames: int) -> Clip:
     """About `fps` frames a second, spread evenly from the first to the last."""
-    # With no protocol allowed, a playlist posing as a video can open nothing else.
-    with _opened(part, origin) as file, av.open(file, options={"protocol_whitelist": ""}) as video:
-        if not video.streams.video:
-            raise ValueError("it has no pictures")
-        stream = video.streams.video[0]
-        _check_size(stream.width, stream.height)
+    with opened(part, origin) as file, container(file) as video:
+        stream = picture_stream(video)
         packets = video.demux(stream)
         times = sorted(p.pts for p in packets if p.pts is not None and not p.is_discard)
         if not times:
             raise ValueError("it has no timed frames")
-        rate = float(stream.average_rate or stream.guessed_rate or 24)
+        rate = frame_rate(stream)
         count = min(max(int(len(times) / rate * fps), MIN_FRAMES), max_frames, len(times))
         indices = np.linspace(0, len(times) - 1, max(count, 2)).round().astype(int).tolist()
         return Clip(list(_frames(video, stream, times, indices)), indices, len(times), rate)
@@ -70,13 +66,34 @@ def _frames(video: Any, stream: Any, times: list[int], indices: list[int]) -> It
         yield frame.to_image().rotate(frame.rotation, expand=True)
 
 
+def container(file: IO[bytes]) -> Any:
+    # With no protocol allowed, a playlist posing as a video can open nothing else.
+    return av.open(file, "r", options={"protocol_whitelist": ""}, metadata_errors="replace")
+
+
+def picture_stream(video: Any) -> Any:
+    # FFmpeg would draw a text file as a terminal shows it.
+    if not video.streams.video or video.format.name == "tty":
+        raise ValueError("it has no pictures")
+    stream = video.streams.video[0]
+    if stream.codec_context is None:
+        raise ValueError("FFmpeg has no decoder for it. Convert it to H.264")
+    _check_size(stream.width, stream.height)
+    return stream
+
+
+def frame_rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or 24)
+
+
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"{width} x {height} is over {MAX_PIXELS} pixels")
 
 
 @contextmanager
-def _opened(part: dict[str, Any], origin: str) -> Iterator[IO[bytes]]:
+def opened(part: dict[str, Any], origin: str) -> Iterator[IO[bytes]]:
+    """A failure to decode, such as a ValueError raised inside, becomes a UserError."""
     try:
         if "data" in part:
             yield io.BytesIO(base64.b64decode(part["data"]))

@@ -24,6 +24,8 @@ class Sampling(Section):
     temperature: NonNegativeFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0
+    repetition_penalty: PositiveFloat = 1.0  # scales the logits of the prompt's and its own tokens
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # lowers those of its own tokens
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
 
 
@@ -49,6 +51,11 @@ class RolloutSettings(GroupSettings, Sampling):
             raise ValueError(
                 "top_p and top_k make the sampler's distribution differ from the trained one. "
                 "Lower rollout.temperature instead, or set them under rl.validation.sampling"
+            )
+        if self.repetition_penalty != 1 or self.presence_penalty:
+            raise ValueError(
+                "repetition_penalty and presence_penalty make the sampler's distribution differ "
+                "from the trained one. Remove them, and penalize repetition in a reward instead"
             )
         if self.max_tokens >= self.max_model_len:
             raise ValueError(

@@ -14,6 +14,7 @@ from cosmos_ray.protocols.tokens import Media
 @dataclass(frozen=True)
 class Request:
     prompt_ids: list[int]
+    sampling: Sampling
     seed: int
     media: Media | None = None
 
@@ -27,9 +28,7 @@ class Completion:
 class Engine(Protocol):
     """Starts without weights. Each sync is `begin_sync`, `load` for each bucket, `end_sync`."""
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
-    ) -> list[Completion]: ...
+    def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]: ...
 
     def sleep(self) -> None:
         """Free the card for the trainer, until the next sync."""

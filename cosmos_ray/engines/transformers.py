@@ -47,35 +47,29 @@ class TransformersEngine:
     def end_sync(self) -> None:
         require_complete(self._missing)
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
-    ) -> list[Completion]:
-        longest = max(len(request.prompt_ids) for request in requests) + sampling.max_tokens
+    def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
+        longest = max(len(request.prompt_ids) for request in requests)
+        longest += max(request.sampling.max_tokens for request in requests)
         size = max(MAX_CACHED_TOKENS // longest, 1)
-        # A prompt with media goes alone, unpadded, so that the model places its pictures itself.
-        runs = itertools.groupby(requests, lambda r: r.media and (r.media.key, r.prompt_ids))
-        alike = [list(run) for _, run in runs]
+        alike = [list(run) for _, run in itertools.groupby(requests, _shared_in_a_batch)]
         batches = [run[at : at + size] for run in alike for at in range(0, len(run), size)]
-        return [done for batch in batches for done in self._decode(batch, sampling, stop_ids)]
+        return [done for batch in batches for done in self._decode(batch, stop_ids)]
 
     @torch.inference_mode()
-    def _decode(
-        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
-    ) -> list[Completion]:
+    def _decode(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
         """Requests that have written the same text so far share one row of the model's batch."""
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
         row_of = {index: prompts.index(tuple(r.prompt_ids)) for index, r in enumerate(requests)}
         width = max(map(len, prompts))
         tokens = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts])
         visible = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts])
-        draws = np.stack(
-            [np.random.default_rng(r.seed).random(sampling.max_tokens) for r in requests]
-        )
-        media = requests[0].media
+        limits = [request.sampling.max_tokens for request in requests]
+        draws = np.stack([np.random.default_rng(r.seed).random(max(limits)) for r in requests])
+        sampling, media = requests[0].sampling, requests[0].media
         cache = DynamicCache(config=self._model.config)
         completions = [Completion([], []) for _ in requests]
 
-        for position in range(sampling.max_tokens):
+        for position in range(max(limits)):
             inputs: dict[str, Tensor] = {}
             if media is None:
                 positions = (visible.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
@@ -86,7 +80,11 @@ class TransformersEngine:
                 name: t.to(self._device) for name, t in (inputs | {"input_ids": tokens}).items()
             }
             logits = self._model(**inputs, cache=cache, use_cache=True, logits_to_keep=1).logits
-            logits = logits[list(row_of.values()), -1]
+            logits = logits[list(row_of.values()), -1].float()
+            for token, bias in sampling.logit_bias.items():
+                logits[:, token] += bias
+            for own, index in zip(logits, row_of, strict=True):
+                _penalize(own, requests[index], completions[index].token_ids)
             chosen, logprobs = _draw(logits, draws[list(row_of), position], sampling)
             branches: dict[tuple[int, int], int] = {}
             for (index, row), token, logprob in zip(
@@ -94,7 +92,7 @@ class TransformersEngine:
             ):
                 completions[index].token_ids.append(token)
                 completions[index].logprobs.append(logprob)
-                if token in stop_ids:
+                if token in stop_ids or position + 1 == limits[index]:
                     del row_of[index]
                 else:
                     row_of[index] = branches.setdefault((row, token), len(branches))
@@ -108,10 +106,22 @@ class TransformersEngine:
         return completions
 
 
+def _shared_in_a_batch(request: Request) -> object:
+    # A prompt with media goes alone, unpadded, so that the model places its pictures itself.
+    shown = request.media and (request.media.key, request.prompt_ids)
+    return shown, request.sampling.model_dump(exclude={"max_tokens"})
+
+
+def _penalize(logits: Tensor, request: Request, written: list[int]) -> None:
+    """In place, and in vLLM's order. A token counts once, however often it came."""
+    if (scale := request.sampling.repetition_penalty) != 1:
+        seen = list({*request.prompt_ids, *written})
+        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * scale, logits[seen] / scale)
+    if request.sampling.presence_penalty:
+        logits[list(set(written))] -= request.sampling.presence_penalty
+
+
 def _draw(logits: Tensor, uniform: np.ndarray, sampling: Sampling) -> tuple[list[int], list[float]]:
-    logits = logits.float()
-    for token, bias in sampling.logit_bias.items():
-        logits[:, token] += bias
     logits /= sampling.temperature or 1.0
     if sampling.top_k:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosmos_ray.config.sampling import RolloutSettings, Sampling
+from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.engines.base import Completion, Request, require_complete
 from cosmos_ray.engines.vllm_media import engine_input, media_arguments
 from cosmos_ray.errors import UserError
@@ -24,8 +24,15 @@ _WORKSPACE_BYTES = 3 * 2**30  # activations, logits and CUDA graphs
 
 class VllmEngine:
     def __init__(
-        self, folder: Path, dtype: torch.dtype, settings: RolloutSettings, sequences: int
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        settings: RolloutSettings,
+        sequences: int,
+        keys: str = "the rollout.* settings",
+        memory_key: str = "rollout.gpu_memory_utilization",
     ) -> None:
+        """`keys` and `memory_key` are what the user knows `settings` as, for errors."""
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         # Seeded requests never use this sampler, and it would be compiled by nvcc at the start.
@@ -54,7 +61,9 @@ class VllmEngine:
             "max_model_len": settings.max_model_len,
             "max_num_seqs": sizes[-1],
             "gpu_memory_utilization": settings.gpu_memory_utilization,
-            "kv_cache_memory_bytes": _cache_bytes(library, dtype, settings.gpu_memory_utilization),
+            "kv_cache_memory_bytes": _cache_bytes(
+                library, dtype, settings.gpu_memory_utilization, memory_key
+            ),
             # Decoding replays whole-model CUDA graphs, which need no minute of compilation.
             "compilation_config": {
                 "mode": 0,
@@ -71,7 +80,7 @@ class VllmEngine:
         try:
             self._llm = LLM(str(folder), **arguments | settings.engine_args)
         except (TypeError, ValueError) as error:
-            raise UserError(f"vLLM refused the rollout.* settings: {error}") from error
+            raise UserError(f"vLLM refused {keys}: {error}") from error
         self._asleep, self._syncs = False, 0
         self._missing: set[str] = set()
         gc.freeze()  # no collection need walk vLLM's millions of objects again
@@ -99,19 +108,19 @@ class VllmEngine:
         self._llm.wake_up(["kv_cache"])
         self._asleep, self._syncs = False, self._syncs + 1
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, stop_ids: Set[int]
-    ) -> list[Completion]:
+    def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = [
             SamplingParams(
                 seed=request.seed,
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                logit_bias=dict(sampling.logit_bias) or None,
+                max_tokens=request.sampling.max_tokens,
+                temperature=request.sampling.temperature,
+                top_p=request.sampling.top_p,
+                top_k=request.sampling.top_k,
+                repetition_penalty=request.sampling.repetition_penalty,
+                presence_penalty=request.sampling.presence_penalty,
+                logit_bias=dict(request.sampling.logit_bias) or None,
                 stop_token_ids=sorted(stop_ids),
                 logprobs=0,
                 flat_logprobs=True,
@@ -143,13 +152,13 @@ def _as_reported(names: Iterable[str]) -> set[str]:
     return {name.replace(".routed_experts.", ".") for name in names}
 
 
-def _cache_bytes(library: Any, dtype: torch.dtype, utilization: float) -> int:
+def _cache_bytes(library: Any, dtype: torch.dtype, utilization: float, key: str) -> int:
     """Worked out, not profiled: the trainer is filling the same card while vLLM starts."""
     weights = sum(p.numel() for p in library.parameters()) * dtype.itemsize
     share = int(torch.cuda.get_device_properties(0).total_memory * utilization)
     if share <= weights + _WORKSPACE_BYTES:
         raise UserError(
-            f"rollout.gpu_memory_utilization={utilization} gives vLLM {share / 2**30:.1f} GiB, but "
-            f"its weights and workspace take {(weights + _WORKSPACE_BYTES) / 2**30:.1f}. Raise it."
+            f"vLLM gets {share / 2**30:.1f} GiB of the card, but its weights and workspace take "
+            f"{(weights + _WORKSPACE_BYTES) / 2**30:.1f}. Raise {key}."
         )
     return share - weights - _WORKSPACE_BYTES

@@ -50,9 +50,10 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
     place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)
     if not (folder / "config.json").is_file():
         adapter = (place / "adapter_config.json").is_file()
+        adapter_key = "--adapter-path" if key.startswith("--") else "rl.adapters.path"
         raise UserError(
             f"{key}: {place} is not a model's folder: it has no config.json."
-            + " It is an adapter: name it as rl.adapters.path, and its base model here." * adapter
+            + f" It is an adapter: name it as {adapter_key}, and its base model here." * adapter
         )
     if weights and folder != place:
         mirror(place, names := _weight_names(folder))
@@ -88,8 +89,8 @@ def whole_folder(model: ModelSource) -> Path:
     return mirror(locate(model.path))
 
 
-def adapter_folder(path: str) -> Path:
-    return mirror(locate(path, "rl.adapters.path"), _ADAPTER_FILES)
+def adapter_folder(path: str, key: str = "rl.adapters.path") -> Path:
+    return mirror(locate(path, key), _ADAPTER_FILES)
 
 
 def pin(model: M, folder: Path) -> M:

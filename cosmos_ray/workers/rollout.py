@@ -49,12 +49,13 @@ class RolloutWorker:
         requests = [
             Request(
                 asked[key]["prompt_ids"].tolist(),
+                sampling,
                 seed_for(seed, key, member),
                 asked[key].get("media"),
             )
             for key, member in members
         ]
-        completions = self.engine.generate(requests, sampling, self._stop_ids)
+        completions = self.engine.generate(requests, self._stop_ids)
 
         bodies = [[t for t in done.token_ids if t not in self._stop_ids] for done in completions]
         rows, payload = [], {}

@@ -85,6 +85,8 @@ def test_lists_mappings_and_hydras_plus():
             "top_p and top_k make the sampler's distribution differ",
         ),  # pitfall 10
         ("rollout.top_k=20", "top_p and top_k"),
+        ("rollout.repetition_penalty=1.1", "repetition_penalty and presence_penalty make"),
+        ("rollout.presence_penalty=-0.5", "repetition_penalty and presence_penalty make"),
         ("rollout.temperature=0", "rollout.temperature"),
         ("rollout.max_tokens=2000", "Raise rollout.max_model_len"),
         ("rl.reward.weight=2", "rl.reward is 'last_number'. Replace it whole"),

@@ -62,6 +62,27 @@ def test_ragged_prompts_score_as_in_the_stock_model(started, tolerance):
     assert np.abs(np.concatenate(gaps)).mean() < tolerance
 
 
+def test_penalties_come_after_the_bias_and_before_the_temperature(started, tolerance):
+    team, _, folder = started
+    stock, one = AutoModelForCausalLM.from_pretrained(folder), VOCAB.index("1")
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.8}
+    _, fields = sample(
+        team, ["1+2=", "7"], 4, max_tokens=12, temperature=0.7, logit_bias={one: 4}, **penalties
+    )
+    gaps = []
+    for own in fields:
+        ids, start = [*own["prompt_ids"], *own["token_ids"]], len(own["prompt_ids"])
+        logits = stock(torch.tensor([ids])).logits[0].detach()
+        logits[:, one] += 4
+        for at, reported in enumerate(own["sampler_logprobs"], start):
+            scores = logits[at - 1]
+            for token in set(ids[:at]):
+                scores[token] *= 1.5 if scores[token] < 0 else 1 / 1.5
+                scores[token] -= 0.8 * (token in ids[start:at])
+            gaps.append(float((scores / 0.7).log_softmax(0)[ids[at]]) - reported)
+    assert np.abs(gaps).mean() < tolerance
+
+
 def test_draws_follow_the_reported_probabilities(team):
     _, fields = sample(team, ["7+7="], group_size=2000, max_tokens=1, temperature=0.7)
     drawn = [own["token_ids"][0] for own in fields]

@@ -135,7 +135,7 @@ class TokenEncoder:
 
     def _check_media(self, messages: Messages, example: Example) -> "Processor":
         if self._processor is None:
-            raise UserError(f"{example.origin}: it shows media, but model.path reads only text.")
+            raise UserError(f"{example.origin}: it shows media, but the model reads only text.")
         for mark in self._processor.marks:
             if any(mark in text_of(message) for message in messages):
                 raise UserError(

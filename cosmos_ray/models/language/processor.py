@@ -58,10 +58,13 @@ class Processor:
         self.marks = [str(mark) for mark in marks if mark]
 
     def decode(self, messages: Messages, origin: str) -> list[Shown]:
+        """A video's part may name its own `fps`."""
         fps, frames = self._settings.fps, self._settings.max_frames
         assert fps and frames
         return [
-            read_image(p, origin) if p["type"] == "image" else read_video(p, origin, fps, frames)
+            read_image(p, origin)
+            if p["type"] == "image"
+            else read_video(p, origin, p.get("fps", fps), frames)
             for p in media_parts(messages)
         ]
 

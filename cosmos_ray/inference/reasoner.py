@@ -1,0 +1,192 @@
+"""A language model, such as Cosmos3's reasoner, answers questions on text, images and video."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from cosmos_ray.config.data import DataSettings
+from cosmos_ray.config.sampling import RolloutSettings, Sampling
+from cosmos_ray.config.sections import MediaSettings, ModelSettings, ModelSource
+from cosmos_ray.engines.base import Engine, Request
+from cosmos_ray.engines.transformers import TransformersEngine
+from cosmos_ray.engines.vllm import VllmEngine
+from cosmos_ray.errors import UserError
+from cosmos_ray.models.adapter_files import CONFIG
+from cosmos_ray.models.language.encoder import TokenEncoder
+from cosmos_ray.models.language.pictures import GRID_TYPES, TILE_TYPES
+from cosmos_ray.models.library import empty_model, sees
+from cosmos_ray.models.source import adapter_folder, model_folder, pin, remembered_media
+from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.parallel.sharding import weights_of
+from cosmos_ray.protocols.batch import Example, Messages, text_of
+from cosmos_ray.protocols.seeds import seed_for
+
+# Holds an upsampler's prompt and its 20,000 tokens. vLLM needs a cache for one whole context.
+MAX_DEFAULT_CONTEXT = 32768
+_SHARE_OF_FREE_MEMORY = 0.9
+_CHECKPOINT, _ADAPTER, _MEMORY = "--checkpoint-path", "--adapter-path", "--gpu-memory-gib"
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: Messages
+    sampling: Sampling
+    seed: int
+    origin: str  # its file and line, for errors
+    video_fps: float | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    cut_off: bool  # it reached sampling.max_tokens or the context's end
+
+
+class Reasoner:
+    def __init__(
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        adapter: str | None = None,
+        max_model_len: int | None = None,
+        sequences: int = 64,
+        memory_gib: float | None = None,
+    ) -> None:
+        """`sequences` and `memory_gib` bound vLLM only."""
+        folder = model_folder(source, weights=False, key=_CHECKPOINT)
+        source, library = pin(source, folder), empty_model(folder)
+        self._context = _context(library.config, max_model_len)
+        saved = adapter_folder(adapter, _ADAPTER) if adapter else None
+        if saved and not (saved / CONFIG).is_file():  # by the user's name for it, not its copy's
+            raise UserError(f"{_ADAPTER}: {adapter} is not a PEFT adapter: it has no {CONFIG}.")
+        weights = _weights(library, folder, saved, dtype, device)
+        media = remembered_media(saved, MediaSettings()) if saved else MediaSettings()
+        model = ModelSettings(path=source.path, revision=source.revision, media=media)
+        self._encoder = TokenEncoder(model, DataSettings(path="-"))
+        model_folder(source, key=_CHECKPOINT)  # the long download comes after the checks
+
+        self._engine: Engine
+        if device.type == "cuda" and _vllm_serves(library.config):
+            self._engine = _vllm(folder, dtype, self._context, sequences, memory_gib)
+        else:
+            self._engine = TransformersEngine(folder, dtype, device)
+        self._engine.begin_sync()
+        self._engine.load(weights)
+        self._engine.end_sync()
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        """A bad question raises before any is answered, and leaves the reasoner usable."""
+        if not questions:
+            return []
+        tokenizer = self._encoder.tokenizer
+        stop_ids = tokenizer.stop_ids()
+        completions = self._engine.generate(list(map(self._request, questions)), stop_ids)
+        bodies = [[t for t in done.token_ids if t not in stop_ids] for done in completions]
+        return [
+            Answer(text, cut_off=done.token_ids[-1] not in stop_ids)
+            for text, done in zip(tokenizer.decode(bodies), completions, strict=True)
+        ]
+
+    def _request(self, question: Question) -> Request:
+        token = max(question.sampling.logit_bias, default=0)
+        if token >= self._encoder.tokenizer.vocab_size:
+            raise UserError(f"{question.origin}: its logit_bias names {token}, which is no token.")
+        batch = self._encoder.encode(Example(_prompt(question), {}, None, question.origin), key=0)
+        (fields,) = batch.fetch(batch.rows).values()
+        ids, media = fields["prompt_ids"].tolist(), fields.get("media")
+        if (room := self._context - len(ids)) < 1:
+            raise UserError(
+                f"{question.origin}: its {len(ids)} tokens leave no room for an answer in a "
+                f"context of {self._context}. Shorten it"
+                + ", show smaller or fewer pictures" * bool(media)
+                + ", or raise --max-model-len."
+            )
+        if media:  # vLLM caches pictures by this key, and a file may change between two calls
+            content = b"".join(xxhash.xxh3_128_digest(t.tobytes()) for t in media.tensors.values())
+            media = replace(media, key=xxhash.xxh3_128_hexdigest(content))
+        limit = min(question.sampling.max_tokens, room)
+        sampling = question.sampling.model_copy(update={"max_tokens": limit})
+        return Request(ids, sampling, seed_for(question.seed, "answer"), media)
+
+
+def _prompt(question: Question) -> str | Messages:
+    """As plain as it can be: text models take no parts, and base models no turns."""
+    rate = {"fps": question.video_fps} if question.video_fps else {}
+    messages = []
+    for message in question.messages:
+        content = message["content"]
+        if isinstance(content, str) or all(part["type"] == "text" for part in content):
+            content = text_of(message)
+        else:
+            content = [part | rate if part["type"] == "video" else part for part in content]
+        messages.append(message | {"content": content})
+    match messages:
+        case [{"role": "user", "content": str(text)}]:
+            return text
+    return messages
+
+
+def _context(config: Any, asked: int | None) -> int:
+    own = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if asked is None:
+        return min(own or MAX_DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT)
+    if asked < 2:
+        raise UserError(f"--max-model-len {asked} cannot hold a prompt and an answer. Raise it.")
+    if own and asked > own:
+        raise UserError(f"--max-model-len {asked} exceeds the model's context of {own}. Lower it.")
+    return asked
+
+
+def _weights(
+    library: Any, folder: Path, saved: Path | None, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Checks the adapter at once. Then reads a tensor at a time, and folds the adapter in."""
+    stored, names = StoredWeights(library, folder), list(weights_of(library))
+    if saved is None:
+        return ((name, stored.read(name).to(device, dtype)) for name in names)
+    from cosmos_ray.models.adapter import Adapter  # PEFT takes seconds to import
+
+    adapter = Adapter.saved(empty_model(folder), saved, _ADAPTER)  # it rewrites the model
+
+    def merged(name: str) -> Tensor:
+        return adapter.merged(name, stored.read(name).to(device), own, dtype).to(dtype)
+
+    def own(name: str) -> Tensor:
+        return adapter.initial(name, slice(None), 0, stored.read).to(device)
+
+    return ((name, merged(name)) for name in names)
+
+
+def _vllm_serves(config: Any) -> bool:
+    if not find_spec("vllm"):
+        reason = "vLLM is not installed (`pip install '.[vllm]'` in the checkout)"
+    elif sees(config) and config.model_type not in GRID_TYPES + TILE_TYPES:
+        reason = f"Images and video for {config.model_type} cannot be passed to vLLM"
+    else:
+        return True
+    logging.getLogger(__name__).warning("%s, so Transformers answers, more slowly.", reason)
+    return False
+
+
+def _vllm(
+    folder: Path, dtype: torch.dtype, context: int, sequences: int, memory_gib: float | None
+) -> Engine:
+    free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+    gib = free * _SHARE_OF_FREE_MEMORY if memory_gib is None else memory_gib
+    if not 0 < gib < free:
+        raise UserError(f"{_MEMORY} {gib:g} must be above 0 and below the {free:.1f} GiB now free.")
+    settings = RolloutSettings(
+        max_tokens=1, max_model_len=context, gpu_memory_utilization=gib / total
+    )
+    keys = f"--max-model-len {context} with {_MEMORY} {gib:.1f}"
+    memory_key = f"{_MEMORY}, if the card has room: {free:.1f} GiB are free"
+    return VllmEngine(folder, dtype, settings, sequences, keys, memory_key)

@@ -41,7 +41,7 @@ def read_frames(path: str, origin: str, limit: int | None = None, last: bool = F
             file.seek(0)
             with media.container(file) as video:
                 stream = media.picture_stream(video)
-                frames = itertools.islice(video.decode(stream), None if last else limit)
+                frames = itertools.islice(_decoded(video, stream), None if last else limit)
                 return Footage(_stacked(frames, limit), media.frame_rate(stream))
     return Footage(np.array(media.read_image({"type": "image", "path": path}, origin))[None], None)
 
@@ -93,6 +93,14 @@ def _is_still(file: IO[bytes]) -> bool:
     # Pillow knows MPEG only by name, and a phone's JPEG may hold a second picture.
     moves = image.format in ("GIF", "PNG") and getattr(image, "is_animated", False)
     return not moves and image.format != "MPEG"
+
+
+def _decoded(video: Any, stream: Any) -> Iterator[Any]:
+    yield from video.decode(stream)
+    # FFmpeg takes a cut between two frames for the end. An older PyAV does not show the index.
+    index: Any = getattr(stream, "index_entries", ())
+    if len(index) and index[-1].pos >= video.size:
+        raise ValueError("it is cut short. Copy it again")
 
 
 def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
@@ -157,4 +165,5 @@ def _sound_packets(out: Any, sound: Sound, seconds: Fraction) -> list[Any]:
     frame.sample_rate, frame.time_base, frame.pts = sound.rate, Fraction(1, sound.rate), 0
     rate = sound.rate if sound.rate in av.Codec("aac", "w").audio_rates else 48_000
     stream = out.add_stream("aac", rate, layout=frame.layout.name)
+    stream.bit_rate = 128_000 * len(wave)  # at its default, the encoder distorts even plain tones
     return [*stream.encode(frame), *stream.encode()]

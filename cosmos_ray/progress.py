@@ -18,23 +18,24 @@ class Progress(Protocol):
 
 
 class Console:
-    """Prints to standard output and, inside `with`, breaks every long silence."""
+    """Prints to standard output, or `errors`, and inside `with` breaks every long silence."""
 
-    def __init__(self, max_silence_s: float = MAX_SILENCE_S) -> None:
-        self._max_silence_s = max_silence_s
+    def __init__(self, max_silence_s: float = MAX_SILENCE_S, errors: bool = False) -> None:
+        self._max_silence_s, self._errors = max_silence_s, errors
         self._activity = "starting"
         self._began = self._spoke = time.monotonic()
         self._closed = threading.Event()
 
     def say(self, text: str) -> None:
         self._spoke = time.monotonic()
-        encoding = sys.stdout.encoding or "utf-8"
+        stream = sys.stderr if self._errors else sys.stdout
+        encoding = stream.encoding or "utf-8"
         try:
-            sys.stdout.write(text.encode(encoding, "replace").decode(encoding) + "\n")
-            sys.stdout.flush()
+            stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
+            stream.flush()
         except OSError:  # Ctrl-C ended the `tee` too, or the terminal hung up: the run must save
             with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+                os.dup2(nowhere.fileno(), stream.fileno())
 
     def doing(self, activity: str) -> None:
         self._activity, self._began = activity, time.monotonic()

@@ -38,6 +38,19 @@ def vlm(tmp_path_factory):
     return functools.cache(lambda kind: write_vlm(tmp_path_factory.mktemp(kind), kind))
 
 
+@pytest.fixture(scope="session")
+def cosmos3(tmp_path_factory, vlm):
+    """Gives the folder of a tiny checkpoint: "nano" or "edge", with reasoners, or "distilled"."""
+    from tests.cosmos3 import write_checkpoint
+
+    @functools.cache
+    def checkpoint(variant):
+        kind = {"nano": "cosmos3_omni", "edge": "cosmos3_edge"}.get(variant)
+        return write_checkpoint(tmp_path_factory.mktemp(variant), variant, kind and vlm(kind))
+
+    return checkpoint
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -1,15 +1,17 @@
 """The `cosmos-ray` command. Each subcommand imports the heavy libraries only when it runs."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
 from cosmos_ray import __version__
-from cosmos_ray.cli import doctor, export, recipes, save, train, upsample
+from cosmos_ray.cli import doctor, export, generate, recipes, save, train, upsample
 from cosmos_ray.errors import RunError, UserError
 
 COMMANDS = {
     "train": train,
+    "generate": generate,
     "recipes": recipes,
     "export": export,
     "save": save,
@@ -18,7 +20,12 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _with_hyphens(words: Sequence[str]) -> list[str]:
+    """Cosmos-Framework's flags are also written with underscores."""
+    return [re.sub(r"^--[\w.-]+(?==|$)", lambda m: m[0].replace("_", "-"), word) for word in words]
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="cosmos-ray", description="Train and post-train models on Ray."
     )
@@ -28,11 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(
             subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         )
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(_with_hyphens(argv))
     if arguments.command == "train" and not any(word.startswith("-") for word in rest):
         arguments.overrides += rest  # those that came after a flag
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(COMMANDS[arguments.command].run(arguments))
     except (UserError, RunError, OSError) as error:

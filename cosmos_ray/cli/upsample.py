@@ -8,18 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.inference.samples.sizes import RATIOS, TIERS, size_of
 from cosmos_ray.progress import Console
 from cosmos_ray.storage import locate, names_in, write_atomically
 from cosmos_ray.storage.workdir import refuse_as_output
 
 MODES = ("text2image", "text2video", "image2video", "posttrain_image2video")
-SIZES = {  # width and height; the upright ratios swap them
-    "256": {"1,1": (256, 256), "4,3": (320, 256), "16,9": (320, 192)},
-    "480": {"1,1": (640, 640), "4,3": (736, 544), "16,9": (832, 480)},
-    "704": {"1,1": (960, 960), "4,3": (1088, 832), "16,9": (1280, 704)},
-    "720": {"1,1": (960, 960), "4,3": (1104, 832), "16,9": (1280, 720)},
-    "768": {"1,1": (1024, 1024), "4,3": (1184, 880), "16,9": (1360, 768)},
-}
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
 
 
@@ -36,9 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     images.add_argument("--image-url", metavar="IMAGE", help="a path or URL, for all prompts")
     images.add_argument("--image-list", metavar="FILE", help="a path or URL for each prompt")
     shown = "default: %(default)s"
-    add("--resolution", default="480", choices=SIZES, help=shown)
-    ratios = ("16,9", "4,3", "1,1", "3,4", "9,16")
-    add("--aspect-ratio", default="16,9", choices=ratios, metavar="W,H", help=shown)
+    add("--resolution", default="480", choices=TIERS, help=shown)
+    add("--aspect-ratio", default="16,9", choices=RATIOS, metavar="W,H", help=shown)
     for name, default, kind in (
         ("duration", "5s", _at_least(1, lambda text: int(text.removesuffix("s")))),
         ("fps", 24, _at_least(1, int)),
@@ -78,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
         attempts=arguments.max_retries,
         first_pause_s=arguments.retry_base_delay_s,
     )
-    sizes, ratio, fps = SIZES[arguments.resolution], arguments.aspect_ratio, arguments.fps
-    width, height = sizes.get(ratio) or sizes[",".join(ratio.split(",")[::-1])][::-1]
+    ratio, fps = arguments.aspect_ratio, arguments.fps
+    width, height = size_of(arguments.resolution, ratio)
     blank = Draft("", kind, width, height, ratio, fps, arguments.duration * fps)
     lines = read_prompts(arguments.input, arguments.image_url, arguments.image_list)
     wanted = {f"prompt_{index}.json": line for index, line in enumerate(lines)}

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cosmos_ray.cluster.actors import ActorGroup
 from cosmos_ray.cluster.layout import Layout, shortfall
 from cosmos_ray.cluster.session import EMBEDDED_LABEL
+from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
@@ -29,6 +30,16 @@ def live_nodes() -> dict[str, Any]:
 def can_grow() -> bool:
     """Any cluster may gain nodes, by an autoscaler or by hand, but the embedded one."""
     return not any(EMBEDDED_LABEL in node["Labels"] for node in live_nodes().values())
+
+
+def choose_device(settings: ClusterSettings, progress: Progress, insisting: str) -> Device:
+    if settings.device != "auto":
+        return settings.device
+    if any(node["Resources"].get("GPU") for node in live_nodes().values()):
+        return "cuda"
+    if can_grow():
+        progress.say(f"No node has a GPU now. To wait for one, set {insisting}.")
+    return "cpu"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cosmos_ray.config.catalog import GROUPS, RECIPES, group_options, shipped_recipes
+from cosmos_ray.config.extent import check_extent
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.storage import encoding_of
 
@@ -92,21 +93,8 @@ def _read(path: Path) -> DictConfig:
         raise ValueError(f"nested deeper than {MAX_RECIPE_DEPTH} levels") from None
     if not isinstance(tree, dict):
         raise ValueError("a recipe is a YAML mapping of sections, such as `model:` and `data:`")
-    _check_extent(tree)
+    check_extent(tree, MAX_RECIPE_VALUES, MAX_RECIPE_DEPTH)
     return OmegaConf.create(text)  # type: ignore[return-value]
-
-
-def _check_extent(tree: Any) -> None:
-    """Aliases let a small file expand without end, so count values before OmegaConf copies them."""
-    pending, seen = [(tree, 0)], 0
-    while pending:
-        node, depth = pending.pop()
-        seen += 1
-        if depth > MAX_RECIPE_DEPTH or seen > MAX_RECIPE_VALUES:
-            raise ValueError(f"over {MAX_RECIPE_VALUES} values or {MAX_RECIPE_DEPTH} levels")
-        if isinstance(node, dict | list):
-            children = node.values() if isinstance(node, dict) else node
-            pending += [(child, depth + 1) for child in children]
 
 
 def _merge_defaults(own: DictConfig, folder: Path, chosen: dict[str, str]) -> DictConfig:

@@ -58,8 +58,13 @@ def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
     if problem["type"] == "missing":
         key = f"{key}.path" if f"{key}.path" in known else key
         return f"{key}: required. Set it in the recipe, or add {key}=... to the command."
+    return explain_value(key, problem)
+
+
+def explain_value(key: str, problem: Mapping[str, Any]) -> str:
+    shown = f"{problem['input']!r:.200}"
     if problem["type"] == "value_error":
         return f"{key or 'recipe'}: {problem['ctx']['error']}."
     if problem["type"] == "model_type":
-        return f"{key}: is a section of keys, not the value {value!r}."
-    return f"{key}: {problem['msg']}, not {value!r}."
+        return f"{key}: is a section of keys, not the value {shown}."
+    return f"{key}: {problem['msg']}, not {shown}."

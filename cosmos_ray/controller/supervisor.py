@@ -11,7 +11,7 @@ import ray
 
 from cosmos_ray.checkpoint.resume import newest_sound
 from cosmos_ray.cluster.actors import fetch_result, send_user_classes_whole
-from cosmos_ray.cluster.placement import Reservation, can_grow, live_nodes, reserve
+from cosmos_ray.cluster.placement import Reservation, choose_device, live_nodes, reserve
 from cosmos_ray.config.base import Device
 from cosmos_ray.controller.actor import NAME_PREFIX, THREADS, Controller
 from cosmos_ray.controller.loop import RunResult, conclude
@@ -29,12 +29,8 @@ POLL_S, NODE_CHECK_S = 0.25, 2.0
 
 
 def supervise(plan: Plan, progress: Progress) -> RunResult:
-    settings, device = plan.recipe.cluster, plan.recipe.cluster.device
-    if device == "auto":
-        has_gpu = any(node["Resources"].get("GPU") for node in live_nodes().values())
-        device = "cuda" if has_gpu else "cpu"
-        if not has_gpu and can_grow():
-            progress.say("No node has a GPU now. To wait for one, set cluster.device=cuda.")
+    settings = plan.recipe.cluster
+    device = choose_device(settings, progress, "cluster.device=cuda")
     layout = layout_for(plan.recipe, device)
     progress.say("\n".join([f"device: {device}", *layout.describe()]))
     send_user_classes_whole()

@@ -1,6 +1,5 @@
 """Which files a data setting means: one file, a pattern, a folder's split, or a Hub data set."""
 
-import glob
 import itertools
 import os
 import re
@@ -14,7 +13,7 @@ from cosmos_ray.data.references import media_kind
 from cosmos_ray.data.text import suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download
-from cosmos_ray.storage import Place, locate, walk
+from cosmos_ray.storage import Place, locate, matching, walk
 
 MAX_PATTERN_NAMES = 100_000
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -80,19 +79,11 @@ def _matches(pattern: str, key: str) -> list[Place]:
         raise UserError(f"{key}.path: the braces give over {MAX_PATTERN_NAMES} names. Use *.")
     files: list[Place] = []
     for name in names:
-        found = _matching(locate(name))
+        found = matching(locate(name))
         if not found and len(names) > 1:
             raise UserError(f"{key}.path: there is no file {name}.")
         files += found
     return list(dict.fromkeys(files))
-
-
-def _matching(pattern: Place) -> list[Place]:
-    if pattern.is_file():
-        return [pattern]
-    if isinstance(pattern, Path):
-        return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
-    return [*sorted(pattern.matches())]
 
 
 def _spelled_out(pattern: str) -> Iterator[str]:

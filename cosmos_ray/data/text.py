@@ -59,9 +59,23 @@ def lines(path: Place, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # joined files have marks in the middle
 
 
-def chunks(path: Place, encoding: str) -> Iterator[str]:
-    """For a file that may be one huge line."""
-    with _open_text(path, encoding) as file:
+def read_text(path: Place, limit: int = MAX_ROW_CHARACTERS) -> str:
+    """A whole file of at most `limit` characters, in UTF-8 unless it declares otherwise."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    pieces, size = [], 0
+    for piece in chunks(path, None):
+        pieces.append(piece)
+        if (size := size + len(piece)) > limit:
+            raise UserError(f"{path}: over {limit} characters. Split or shorten it.")
+    if "\0" in (text := "".join(pieces)):
+        raise UserError(f"{path}: not plain text. Save the file as UTF-8.")
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+
+
+def chunks(path: Place, encoding: str | None) -> Iterator[str]:
+    """For a file that may be one huge line. Without `encoding`, no recipe could name another."""
+    with _open_text(path, encoding or "utf-8") as file:
         number, chunk = 1, ""
         try:
             while chunk := file.read(CHUNK_CHARACTERS):
@@ -71,7 +85,7 @@ def chunks(path: Place, encoding: str) -> Iterator[str]:
         except UnicodeError as error:
             if isinstance(error, UnicodeEncodeError):
                 number += chunk.count("\n", 0, error.start)
-            raise _not_text(path, number, file.encoding) from None
+            raise _not_text(path, number, file.encoding, bool(encoding)) from None
 
 
 def too_long(origin: str) -> UserError:
@@ -95,8 +109,6 @@ def _open_text(path: Place, encoding: str) -> Iterator[io.TextIOWrapper]:
             yield file
 
 
-def _not_text(path: Place, line: int, encoding: str) -> UserError:
-    return UserError(
-        f"{path}, line {line}: not {encoding} text. Save the file as UTF-8, or set data.encoding "
-        "(cp1252 for Excel on a Western Windows)."
-    )
+def _not_text(path: Place, line: int, encoding: str, settable: bool = True) -> UserError:
+    other = ", or set data.encoding (cp1252 for Excel on a Western Windows)" * settable
+    return UserError(f"{path}, line {line}: not {encoding} text. Save the file as UTF-8{other}.")

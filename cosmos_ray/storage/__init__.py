@@ -1,6 +1,7 @@
 """Local and s3:// paths, text files as people save them, atomic writes and checksums."""
 
 import codecs
+import glob
 import os
 import re
 import shutil
@@ -82,6 +83,14 @@ def files_in(folder: Place) -> list[str]:
     if isinstance(folder, S3Path):
         return sorted(folder.files())
     return sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
+
+
+def matching(pattern: Place) -> list[Place]:
+    if pattern.is_file():
+        return [pattern]
+    if isinstance(pattern, Path):
+        return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
+    return [*sorted(pattern.matches())]
 
 
 def walk(top: Place) -> Iterator[tuple[Place, list[str], list[str]]]:

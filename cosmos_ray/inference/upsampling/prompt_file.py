@@ -3,10 +3,11 @@
 import json
 from dataclasses import dataclass, replace
 
+from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.upsampling.endpoint import Endpoint
 from cosmos_ray.inference.upsampling.reply import caption_in, is_upsampled, negative_prompt_in
-from cosmos_ray.inference.upsampling.request import Draft, read_text, request_for
+from cosmos_ray.inference.upsampling.request import Draft, request_for
 from cosmos_ray.media import read_image
 from cosmos_ray.storage import locate
 
@@ -55,7 +56,7 @@ def sample_for(line: Line, blank: Draft, endpoint: Endpoint, fields: str | None)
 
 
 def _entries(name: str) -> dict[str, str]:
-    numbered = enumerate(read_text(name).split("\n"), 1)
+    numbered = enumerate(read_text(locate(name)).split("\n"), 1)
     return {f"{name}, line {number}": line.strip() for number, line in numbered if line.strip()}
 
 

@@ -13,12 +13,18 @@ _LANDMARK = re.compile(r"</?think(?:ing)?>|\{(?![\w ]*\})")  # {words} are prose
 _CLOSED_EARLY = re.compile(r'\s*,\s*"')
 
 
-def is_upsampled(prompt: str) -> bool:
+def as_caption(prompt: str) -> dict[str, Any] | None:
+    """The object, if the prompt is one in JSON."""
     fenced = _FENCED.fullmatch(prompt)
     try:
-        return isinstance(_DECODER.decode(fenced[1] if fenced else prompt), dict)
+        caption = _DECODER.decode(fenced[1] if fenced else prompt)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return caption if isinstance(caption, dict) else None
+
+
+def is_upsampled(prompt: str) -> bool:
+    return as_caption(prompt) is not None
 
 
 def cleaned(reply: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from cosmos_ray.data.text import lines
+from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.upsampling.settings import UpsamplerSettings
 from cosmos_ray.protocols.batch import Messages
@@ -54,7 +54,7 @@ def request_for(draft: Draft, settings: UpsamplerSettings, fields: str | None = 
     outline = json.loads((TEMPLATES / f"{medium}.json").read_text()) | draft.metadata
     values = {
         "nl_description": draft.prompt.strip(),
-        "json_template": read_text(fields) if fields else json.dumps(outline, indent=1),
+        "json_template": read_text(locate(fields)) if fields else json.dumps(outline, indent=1),
         "intro": "Working from the request below",
         "image_note": _IMAGE_NOTE if draft.kind == "image2video" else "",
         "resolution_ratio_dict": json.dumps(draft.metadata),
@@ -64,20 +64,8 @@ def request_for(draft: Draft, settings: UpsamplerSettings, fields: str | None = 
     return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
 
-def read_text(name: str) -> str:
-    if not (path := locate(name)).is_file():
-        raise UserError(f"There is no file {path}.")
-    try:
-        text = "".join(lines(path, "utf-8"))
-    except UserError as error:  # that key is a recipe's
-        raise UserError(str(error).partition(", or set data.encoding")[0]) from None
-    if "\0" in text:
-        raise UserError(f"{path}: not plain text. Save the file as UTF-8.")
-    return text
-
-
 def _filled(name: str, draft: Draft, values: dict[str, str]) -> str:
-    text = read_text(name)
+    text = read_text(locate(name))
     for key, value in {
         "duration": f"{draft.seconds // 60}:{draft.seconds % 60:02}",
         "fps": draft.fps,

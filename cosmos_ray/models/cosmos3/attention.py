@@ -44,8 +44,9 @@ def unsound_kernels(device: torch.device) -> tuple[SDPBackend, ...]:
     """On new cards, a kernel has been known to run without complaint and return noise."""
     seeded = torch.Generator().manual_seed(0)
     sizes = ((192, 8), (320, 2), (320, 2))
-    states = [torch.randn(*size, 128, generator=seeded).bfloat16().to(device) for size in sizes]
-    expected = _one_row(*(each.float().cpu() for each in states))
+    query, key, value = (torch.randn(*size, 128, generator=seeded).bfloat16() for size in sizes)
+    expected = _one_row(query.float(), key.float(), value.float())
+    states = query.to(device), key.to(device), value.to(device)
 
     def is_wrong(kernel: SDPBackend) -> bool:
         try:

@@ -33,9 +33,14 @@ NAMES = (
 )
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
-_SHARED = {"num_key_value_heads": 8, "head_dim": 128, "action_gen": True, "action_dim": 64}
+_SHARED: dict[str, Any] = {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "action_gen": True,
+    "action_dim": 64,
+}
 _SHARED |= {"num_embodiment_domains": 32}
-_PUBLISHED = {
+_PUBLISHED: dict[str, dict[str, Any]] = {
     "edge": dict(zip(_SIZES, (28, 2048, 9216, 16), strict=True)) | {"hidden_act": "relu2"},
     "super": dict(zip(_SIZES, (64, 5120, 25600, 64), strict=True)) | {"sound_gen": True},
     "nano": dict(zip(_SIZES, (36, 4096, 12288, 32), strict=True)) | {"sound_gen": True},

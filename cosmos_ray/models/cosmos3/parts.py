@@ -1,5 +1,6 @@
 """A checkpoint's parts in Diffusers' classes, each fetched and loaded when it is first used."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +18,18 @@ _WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 class Parts:
     def __init__(
-        self, card: Card, dtype: torch.dtype, device: torch.device, adapter: str | None = None
+        self,
+        card: Card,
+        dtype: torch.dtype,
+        device: torch.device,
+        adapter: str | None = None,
+        tiled: bool = False,
     ) -> None:
+        self._tiled = tiled
         self.card, self.device, self._dtype, self._adapter = card, device, dtype, adapter
         diffusers.utils.logging.disable_progress_bar()
         diffusers.utils.logging.set_verbosity_error()
+        warnings.filterwarnings("ignore", "`torch.nn.utils.weight_norm` is deprecated")
 
     @cached_property
     def transformer(self) -> Any:
@@ -33,7 +41,10 @@ class Parts:
 
     @cached_property
     def vae(self) -> Any:
-        return self._load("vae", diffusers.AutoencoderKLWan).to(self.device)
+        vae = self._load("vae", diffusers.AutoencoderKLWan).to(self.device)
+        if self._tiled:
+            vae.enable_tiling()
+        return vae
 
     @cached_property
     def sound(self) -> Any:

@@ -1,0 +1,132 @@
+"""The flags of `generate`: one for each setting, and one for each field of a sample."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from cosmos_ray.config.sections import ClusterSettings
+from cosmos_ray.config.validate import explain_value
+from cosmos_ray.errors import UserError
+from cosmos_ray.inference.guardrails import GuardrailSettings
+from cosmos_ray.inference.samples.schema import HINTS, Sample
+from cosmos_ray.inference.settings import BatchOptions, GenerateSettings, ModelOptions
+from cosmos_ray.inference.upsampling import UpsamplerSettings
+
+_SECTIONS: dict[str, tuple[str, type[BaseModel]]] = {  # by title: its place in the settings
+    "model": ("", ModelOptions),
+    "batch": ("", BatchOptions),
+    "Ray (docs/generate.md)": ("cluster.", ClusterSettings),
+    "guardrails (docs/guardrails.md)": ("guardrails.", GuardrailSettings),
+    "prompt upsampling (docs/upsampling.md)": ("upsampler.", UpsamplerSettings),
+}
+_SPELLINGS = {
+    "guardrails.enabled": "guardrails",
+    "guardrails.offload": "offload_guardrail_models",
+    "guardrails.": "guardrail_",
+    "upsampler.": "upsampler_",
+    "cluster.": "",
+}
+_ONE_GPU = "a replica runs on one GPU. For several replicas, use --dp-replicate-size"
+_OWN_CONFIG = "the model's config comes from the checkpoint, in Diffusers' layout"
+# Cosmos-Framework's other flags: the values that change nothing, and why no other is taken.
+_FIXED: dict[str, tuple[tuple[str, ...], str]] = {
+    **dict.fromkeys(("cp_size", "cfgp_size", "dp_shard_size"), (("0", "1"), _ONE_GPU)),
+    **dict.fromkeys(("config_file", "experiment", "experiment_overrides"), ((), _OWN_CONFIG)),
+    "parallelism_preset": (("latency", "throughput"), "it is latency or throughput"),
+    "quantization_method": (("none",), "weights are not quantized. Try --enable-cpu-offload"),
+    "use_ema_weights": (("true",), "a checkpoint in Diffusers' layout holds one set of weights"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.usage = "%(prog)s -i FILE... -o DIR --checkpoint-path MODEL [flags]"
+    parser.allow_abbrev, quiet = False, argparse.SUPPRESS
+    files = {"nargs": "+", "action": "extend", "metavar": "FILE", "required": required}
+    _add(parser, "input_files", "-i", **files, help="JSON, JSONL or YAML samples; or patterns")
+    _add(parser, "output_dir", "-o", required=True, metavar="DIR", help="a folder, or s3://")
+    names = "Cosmos3-Edge, -Nano or -Super; a Hub name, a folder or s3://"
+    _add(parser, "checkpoint_path", required=required, metavar="MODEL", help=names)
+    _add(parser, "dry_run", action="store_true", help="print each resolved sample, and stop")
+    for title, (place, section) in _SECTIONS.items():
+        group = parser.add_argument_group(title)
+        for key, field in section.model_fields.items():
+            _add_field(group, _flag_of(place + key), f"setting.{place}{key}", field)
+    group = parser.add_argument_group("for every sample, over its file (docs/generate.md)")
+    for key, field in _sample_fields():
+        _add_field(group, key, f"sample.{key}", field, *["-n"] * (key == "num_outputs"))
+    for key in (*_FIXED, "pickle_file", "tensors_file"):
+        form: Any = {"nargs": "+"} if key == "experiment_overrides" else {}
+        form = {"action": argparse.BooleanOptionalAction} if key == "use_ema_weights" else form
+        place = "fixed" if key in _FIXED else "sample"
+        _add(parser, key, dest=f"{place}.{key}", default=quiet, help=quiet, **form)
+
+
+def settings_from(arguments: argparse.Namespace) -> GenerateSettings:
+    for key, value in _under("fixed", arguments).items():
+        if str(value).lower() not in _FIXED[key][0]:
+            flag = "no-" * (value is False) + key.replace("_", "-")
+            raise UserError(f"--{flag} is not supported like this: {_FIXED[key][1]}.")
+    named = {"checkpoint_path": arguments.checkpoint_path, "output_dir": arguments.output_dir}
+    try:
+        return GenerateSettings.model_validate(_under("setting", arguments) | named)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = _flag_of(".".join(str(part) for part in problem["loc"][:2])).replace("_", "-")
+        raise UserError(explain_value(f"--{flag}", problem)) from None
+
+
+def sample_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _under("sample", arguments)
+
+
+def _sample_fields() -> Iterator[tuple[str, FieldInfo]]:
+    for key, field in Sample.model_fields.items():
+        if key in HINTS:
+            inside = get_args(field.annotation)[0].model_fields
+            yield from ((f"{key}.{name}", each) for name, each in inside.items())
+        elif key != "output_dir":
+            yield key, field
+
+
+def _flag_of(setting: str) -> str:
+    start = next((start for start in _SPELLINGS if setting.startswith(start)), "")
+    return _SPELLINGS.get(start, "") + setting.removeprefix(start)
+
+
+def _add_field(group: Any, key: str, dest: str, field: FieldInfo, *short: str) -> None:
+    """Values stay text, for the settings' own checks."""
+    kinds = set(_kinds(field.annotation))
+    form: dict[str, Any] = {"metavar": "X"}
+    if bool in kinds or False in get_args(field.annotation):
+        form = {"action": argparse.BooleanOptionalAction}
+    elif tuple in kinds:
+        form["nargs"] = "+"
+    elif field.annotation and get_origin(field.annotation) is dict:
+        form = {"metavar": "JSON", "type": json.loads}
+    if choices := [each for each in kinds if isinstance(each, str)]:
+        form["metavar"] = "|".join(sorted(choices))
+    _add(group, key, *short, dest=dest, default=argparse.SUPPRESS, help=field.description, **form)
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    if (origin := get_origin(annotation)) in (tuple, dict) or not get_args(annotation):
+        yield origin or annotation
+    else:
+        yield from (kind for each in get_args(annotation) for kind in _kinds(each))
+
+
+def _add(group: Any, key: str, *short: str, **options: Any) -> None:
+    group.add_argument(*short, f"--{key.replace('_', '-')}", **options)
+
+
+def _under(prefix: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for dest, value in vars(arguments).items():
+        first, *path = dest.split(".")
+        if first == prefix and path:
+            (values.setdefault(path[0], {}) if path[1:] else values)[path[-1]] = value
+    return values

@@ -1,0 +1,74 @@
+"""All that a sample's result depends on, as one word: a rerun skips it only if that is the same."""
+
+import json
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from cosmos_ray.inference import guardrails, inputs
+from cosmos_ray.inference.batch.jobs import Job, Setup
+from cosmos_ray.inference.samples.schema import HINTS
+from cosmos_ray.models.source import is_local, sampled_digest
+from cosmos_ray.storage import Place, locate, names_in
+
+_PARTS = ("transformer", "vae", "sound_tokenizer", "text_tokenizer", "vision_encoder", "scheduler")
+_OF_A_MODEL = (".safetensors", ".json", ".jinja")
+_OF_THE_GENERATOR = {"backend", "sampler", "vae_tiling", "diffusion_cache"}
+# What these hold counts, not where it lies: each Ray job unpacks its files somewhere else.
+_PLACES: dict[str, Any] = {hint: {"control_path"} for hint in HINTS} | dict.fromkeys(
+    (
+        *("output_dir", "defaults_file", "prompt_path", "negative_prompt_file"),
+        *("vision_path", "sound_path", "action_path"),
+    ),
+    True,
+)
+
+
+class Fingerprints:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self.identity = setup, cache(inputs.identity)
+
+    def __call__(self, job: Job) -> str:
+        sample, settings = job.sample, self._setup.settings
+        parts = [self._shared, sample.model_dump(mode="json", exclude=_PLACES)]
+        parts.append({role: self.identity(source) for role, source in sample.inputs.items()})
+        if job.tower == "generator":
+            parts.append(settings.model_dump(include=_OF_THE_GENERATOR))
+            tuning = [settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order]
+            parts += tuning * settings.diffusion_cache
+        else:
+            parts.append(settings.max_model_len)
+        if sample.prompt_upsampling:
+            template = settings.upsampler.template
+            parts.append(settings.upsampler.model_dump(exclude={"template"}))
+            parts.append(template and self.identity(template))
+        if self._setup.adapted == job.tower:
+            parts.append(self._adapter)
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+    @cached_property
+    def _shared(self) -> Any:
+        source, settings = self._setup.card.source, self._setup.settings
+        model: Any = [source.path, source.revision]
+        if "://" in source.path or is_local(source):
+            folder = locate(source.path)
+            model = [_files_of(each) for each in (folder, *(folder / part for part in _PARTS))]
+        checks = self._setup.guarded and guardrails.fingerprint(settings.guardrails)
+        return [model, settings.dtype, checks]
+
+    @cached_property
+    def _adapter(self) -> Any:
+        place = locate(str(self._setup.settings.adapter_path))
+        if place.is_file():
+            return [_file(place), self.identity(str(place.parent / "adapter_config.json"))]
+        return _files_of(place)
+
+
+def _files_of(folder: Place) -> dict[str, str]:
+    return {name: _file(folder / name) for name in names_in(folder) if name.endswith(_OF_A_MODEL)}
+
+
+def _file(file: Place) -> str:
+    return sampled_digest([file]) if isinstance(file, Path) else inputs.identity(str(file))

@@ -1,0 +1,81 @@
+"""The generator's stage: from a sample's files to its pictures, sound and actions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from cosmos_ray.inference.batch.jobs import Outcome, Setup
+from cosmos_ray.inference.batch.records import Record
+from cosmos_ray.inference.batch.stage import Guard
+from cosmos_ray.inference.generator import load_generator
+from cosmos_ray.inference.modes.fitting import mirrored_to
+from cosmos_ray.inference.modes.scene import Result, Scene, read_scene
+from cosmos_ray.inference.modes.upsample import draft_of, sampling_of
+from cosmos_ray.inference.modes.wording import wording_of
+from cosmos_ray.inference.samples.schema import ACTION_MODES, VIDEO_MODES
+from cosmos_ray.inference.upsampling import ask_endpoint, cleaned, request_for
+from cosmos_ray.video import Sound, write_image, write_video
+
+
+class Generating:
+    def __init__(self, setup: Setup, device: torch.device, guard: Guard) -> None:
+        self._setup, self._guard = setup, guard
+        adapter = setup.adapter_of("generator")
+        self._generator = load_generator(setup.card, setup.settings, device, adapter)
+        self.timings = self._generator.timings
+
+    def prepare(self, record: Record, files: dict[str, str]) -> Scene:
+        sample, upsampler = record.job.sample, self._setup.settings.upsampler
+        scene, caption = read_scene(sample, files), record.job.upsampled
+        if record.job.awaits_upsampling:
+            sampling = sampling_of(sample) | {"seed": sample.prompt_upsampler_seed}
+            request = request_for(draft_of(scene), upsampler)
+            caption = cleaned(ask_endpoint(request, upsampler, sampling))
+        if caption:
+            self._guard.text(record, caption, "prompt")
+            scene = replace(scene, sample=sample.model_copy(update={"prompt": caption}))
+        record.notes["prompt"] = wording_of(scene, self._setup.card).prompt
+        return scene
+
+    def compute(self, prepared: Sequence[Scene], on_step: Callable[..., None]) -> list[Result]:
+        return self._generator.generate(prepared, on_step)
+
+    def finish(self, record: Record, prepared: Scene, result: Result) -> Outcome:
+        scene, sample, frames = prepared, prepared.sample, self._guard.frames(record, result.frames)
+        shown = [scene.pictures] if sample.show_input and scene.controls else []
+        shown += scene.controls.values() if sample.show_control_condition else []
+        if beside := [mirrored_to(each, len(frames)) for each in shown if each is not None]:
+            frames = np.concatenate([*beside, frames], axis=2)
+        _save(record, "vision", scene, frames, result.sound)
+        for name, control in scene.controls.items():
+            _save(record, f"control_{name}", scene, control)
+        if self._setup.settings.debug:
+            with record.writing("latents.safetensors", listed=False) as file:
+                save_file({"vision": result.latents.cpu().contiguous()}, file)
+        if sample.model_mode in ACTION_MODES:
+            record.notes["action_space"] = self._action_space(scene)
+        return record.succeed({} if result.action is None else {"action": result.action.tolist()})
+
+    def _action_space(self, scene: Scene) -> dict[str, Any]:
+        sample = scene.sample
+        width = sample.raw_action_dim if scene.actions is None else scene.actions.shape[1]
+        body = self._setup.embodiments.get(str(sample.domain_name))
+        channels = body.channels if body and body.raw_action_dim == width else ()
+        space = sample.model_dump(include={"domain_name", "domain_id"})
+        return space | {"raw_action_dim": width, "channels": channels, "normalized": False}
+
+
+def _save(
+    record: Record, stem: str, scene: Scene, frames: np.ndarray, sound: Sound | None = None
+) -> None:
+    sample = scene.sample
+    if sample.model_mode in VIDEO_MODES + ACTION_MODES and scene.frames > 1:
+        with record.writing(f"{stem}.mp4") as file:
+            write_video(file, frames, scene.fps, sample.video_save_quality, sound)
+    else:
+        with record.writing(f"{stem}.jpg") as file:
+            write_image(file, frames[0], sample.image_save_quality)

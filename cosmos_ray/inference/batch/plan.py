@@ -1,0 +1,117 @@
+"""From the command's settings and files to checked jobs. Needs neither Ray nor torch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from cosmos_ray.config.sections import ModelSource
+from cosmos_ray.errors import UserError
+from cosmos_ray.inference.batch.jobs import Job, Setup
+from cosmos_ray.inference.samples.checks import beyond_diffusers
+from cosmos_ray.inference.samples.files import Entry, entries_in
+from cosmos_ray.inference.samples.layers import Layer, layer_of, named_file
+from cosmos_ray.inference.samples.resolve import Resolver
+from cosmos_ray.inference.samples.schema import Sample
+from cosmos_ray.inference.settings import GenerateSettings
+from cosmos_ray.models.cosmos3.card import guess_card, read_card, source_of
+from cosmos_ray.models.cosmos3.embodiments import PUBLISHED, declared
+from cosmos_ray.models.cosmos3.lora import adapter_file, is_for_reasoner
+from cosmos_ray.models.source import is_local
+from cosmos_ray.progress import Progress
+from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.workdir import refuse_as_output
+
+MAX_SAMPLES, _ERRORS_SHOWN = 1_000_000, 10
+
+
+@dataclass
+class Plan:
+    setup: Setup
+    output: Place
+    jobs: list[Job] = field(default_factory=list)
+    invalid: list[tuple[Entry, str]] = field(default_factory=list)
+
+
+def make_plan(
+    settings: GenerateSettings,
+    entries: Sequence[Entry],
+    flags: Layer,
+    progress: Progress,
+    dry: bool = False,
+) -> Plan:
+    """`flags` are fields for every sample. A `dry` plan fetches nothing."""
+    output = locate(settings.output_dir, "--output-dir")
+    refuse_as_output(output, "--output-dir")
+    plan = Plan(_setup(settings, dry), output)
+    resolve = Resolver(
+        plan.setup.card, plan.setup.embodiments, output, layer_of(flags, locate("."))
+    )
+    origins: dict[str, str] = {}
+    warned = defaultdict(list)
+    for entry in entries:
+        try:
+            samples, warnings = resolve(entry)
+            _require_runnable(samples[0], plan.setup, dry)
+        except UserError as error:
+            plan.invalid.append((entry, f"{entry.origin}: {error}"))
+            continue
+        for warning in warnings:
+            warned[warning].append(entry.origin)
+        jobs = [Job(s, s.output_dir.removeprefix(str(output)).lstrip("/")) for s in samples]
+        for label in {samples[0].name, *(job.label for job in jobs)}:
+            if label.casefold() in origins:  # some file systems ignore the case
+                first = origins[label.casefold()]
+                raise UserError(f"{first} and {entry.origin} are both named {label}. Rename one.")
+            origins[label.casefold()] = entry.origin
+        plan.jobs += jobs
+        if len(plan.jobs) > MAX_SAMPLES:
+            raise UserError(f"There are over {MAX_SAMPLES} samples. Split them between runs.")
+    if plan.invalid and not settings.skip_invalid_samples:
+        more = len(plan.invalid) - _ERRORS_SHOWN
+        lines = [message for _, message in plan.invalid[:_ERRORS_SHOWN]]
+        raise UserError("\n".join(lines + [f"And {more} more."] * (more > 0)))
+    for warning, (origin, *others) in warned.items():
+        progress.say(f"warning: {origin}{f' and {len(others)} more' * bool(others)}: {warning}")
+    _check_adapter(plan, progress)
+    return plan
+
+
+def _setup(settings: GenerateSettings, dry: bool) -> Setup:
+    source = ModelSource(path=settings.checkpoint_path)
+    if not (dry and "://" in source.path):
+        source = source_of(source.path, settings.revision)
+    card = guess_card(source) if dry and not is_local(source) else read_card(source)
+    embodiments = PUBLISHED | card.embodiments
+    if settings.embodiments:
+        for entry in entries_in(named_file(settings.embodiments, "--embodiments")):
+            embodiments |= declared(entry.values, entry.origin)
+    if card.sigmas and settings.sampler != "unipc":
+        raise UserError(f"--sampler: {source.path} is distilled, and has steps of its own.")
+    setup = Setup(settings, card, embodiments, settings.guardrails.is_on(card.guardrails))
+    if (path := settings.adapter_path) is None or (dry and "://" in path):
+        return setup
+    return replace(
+        setup, adapted="reasoner" if is_for_reasoner(adapter_file(path)) else "generator"
+    )
+
+
+def _require_runnable(sample: Sample, setup: Setup, dry: bool) -> None:
+    settings = setup.settings
+    problems = list(beyond_diffusers(sample, setup.card)) * (settings.backend == "diffusers")
+    if sample.prompt_upsampling and not (setup.card.reasons or settings.upsampler.endpoint_url):
+        problems.append("prompt_upsampling: there is no reasoner. Give --upsampler-endpoint-url.")
+    if dry or settings.skip_invalid_samples:  # or else it fails alone, in its turn
+        local = [path for path in sample.inputs.values() if "://" not in path]
+        problems += [f"There is no file {path}." for path in local if not locate(path).is_file()]
+    if problems:
+        raise UserError(" ".join(problems))
+
+
+def _check_adapter(plan: Plan, progress: Progress) -> None:
+    adapted, towers = plan.setup.adapted, {job.tower for job in plan.jobs}
+    if adapted and towers and adapted not in towers:
+        raise UserError(
+            f"--adapter-path: it adapts the {adapted}, which makes none of the samples."
+        )
+    if adapted and len(towers) > 1:
+        progress.say(f"warning: --adapter-path applies only to the {adapted}'s samples.")

@@ -1,0 +1,69 @@
+"""The reasoner's stage: it answers its own samples, and upsamples the prompts of the others."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from cosmos_ray.config.sampling import Sampling
+from cosmos_ray.inference.batch.jobs import Outcome, Setup
+from cosmos_ray.inference.batch.records import Record
+from cosmos_ray.inference.batch.stage import Guard
+from cosmos_ray.inference.reasoner import Answer, Question, Reasoner
+from cosmos_ray.inference.upsampling import cleaned, request_for
+from cosmos_ray.video import read_frames
+
+
+class Reasoning:
+    def __init__(self, setup: Setup, device: torch.device, guard: Guard, batch: int) -> None:
+        self._settings, self._guard = (settings := setup.settings), guard
+        self.timings: dict[str, float] = {}
+        self._reasoner = Reasoner(
+            setup.card.source,
+            getattr(torch, settings.precision_on(device.type)),
+            device,
+            adapter=setup.adapter_of("reasoner"),
+            max_model_len=settings.max_model_len,
+            sequences=batch,
+            memory_gib=settings.gpu_memory_gib,
+        )
+
+    def prepare(self, record: Record, files: dict[str, str]) -> Question:
+        if record.job.tower == "generator":
+            return self._to_upsample(record, files)
+        sample, parts = record.job.sample, []
+        if path := files.get("vision"):
+            moves = read_frames(path, "vision_path", limit=1).fps is not None
+            parts = [{"type": "video" if moves else "image", "path": path}]
+        turn = {"role": "user", "content": [*parts, {"type": "text", "text": sample.prompt}]}
+        system = [{"role": "system", "content": sample.system_prompt}] * bool(sample.system_prompt)
+        sampling = Sampling(
+            max_tokens=sample.max_new_tokens,
+            temperature=sample.temperature * sample.do_sample,
+            top_k=max(sample.top_k or 0, 0),
+            top_p=sample.top_p or 1,
+            repetition_penalty=sample.repetition_penalty,
+            presence_penalty=sample.presence_penalty,
+        )
+        return Question([*system, turn], sampling, sample.seed or 0, "prompt", sample.video_fps)
+
+    def compute(self, prepared: Sequence[Question], on_step: Callable[..., None]) -> list[Answer]:
+        return self._reasoner.answer(prepared)
+
+    def finish(self, record: Record, prepared: Question, result: Answer) -> Outcome:
+        if record.job.tower == "generator":
+            return Outcome(record.job.label, "upsampled", upsampled=cleaned(result.text))
+        self._guard.text(record, result.text, "output")
+        with record.writing("reasoner_text.txt") as file:
+            file.write_text(result.text, encoding="utf-8")
+        record.notes |= {"prompt": record.job.sample.prompt, "cut_off": result.cut_off}
+        return record.succeed({"reasoner_text": result.text})
+
+    def _to_upsample(self, record: Record, files: dict[str, str]) -> Question:
+        from cosmos_ray.inference.modes.scene import read_scene  # these import Diffusers
+        from cosmos_ray.inference.modes.upsample import draft_of, sampling_of
+
+        sample = record.job.sample
+        messages = request_for(draft_of(read_scene(sample, files)), self._settings.upsampler)
+        sampling = sampling_of(sample) | {"top_k": max(sample.prompt_upsampler_top_k, 0)}
+        seed = sample.prompt_upsampler_seed
+        return Question(messages, Sampling.model_validate(sampling), seed, "prompt_upsampling")

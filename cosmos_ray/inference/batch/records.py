@@ -1,0 +1,106 @@
+"""A sample's output folder. It is finished only once sample_outputs.json, written last, says so."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from cosmos_ray.inference import inputs
+from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome
+from cosmos_ray.inference.guardrails import Verdict
+from cosmos_ray.storage import Place, locate, names_in, write_atomically
+from cosmos_ray.storage.copies import move_in
+
+ARGUMENTS, RESULT = "sample_args.json", "sample_outputs.json"
+_MADE = re.compile(
+    r"(vision|control_[a-z]+)\.(jpg|mp4)|reasoner_text\.txt|latents\.safetensors|metrics\.json"
+)
+
+
+def is_finished(job: Job) -> bool:
+    folder = locate(job.sample.output_dir)
+    try:
+        result = json.loads((folder / RESULT).read_bytes())
+        files = {Path(name).name for output in result["outputs"] for name in output["files"]}
+        same = (result["status"], result["fingerprint"]) == ("success", job.fingerprint)
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        return False
+    return same and files <= set(names_in(folder))
+
+
+def write_result(
+    folder: Place, args: Any, status: str, failure: Failure | None, **more: Any
+) -> None:
+    why = {"message": failure.message, "stack_trace": failure.stack_trace} if failure else {}
+    result = {"args": args, "status": status, "message": "", "stack_trace": "", "outputs": []}
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / RESULT, json.dumps(result | why | more, indent=2, default=str) + "\n")
+
+
+class Record:
+    def __init__(self, job: Job) -> None:
+        self.job, self.folder = job, locate(job.sample.output_dir)
+        self.verdicts: list[Verdict] = []
+        self.notes: dict[str, Any] = {}  # go into the result
+        self._args = job.sample.model_dump(mode="json")
+        self._scratch = TemporaryDirectory(prefix="cosmos-ray-")
+        self._files: list[str] = []
+
+    def begin(self) -> dict[str, str]:
+        """Clears an earlier result, and returns local copies of the inputs by role."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / RESULT).unlink(missing_ok=True)
+        self._clear()
+        write_atomically(self.folder / ARGUMENTS, json.dumps(self._args, indent=2) + "\n")
+        local = self.folder if isinstance(self.folder, Path) else Path(self._scratch.name)
+        copies = {}
+        for role, source in self.job.sample.inputs.items():
+            name = f"inputs/{role}{inputs.suffix_of(source)[:8]}"
+            key = f"{role}.control_path" if role in self.job.sample.hints else f"{role}_path"
+            copies[role] = str(inputs.fetch(source, local / name, key))
+            if local != self.folder:
+                move_in(local / name, self.folder / name)
+        return copies
+
+    @contextmanager
+    def writing(self, name: str, listed: bool = True) -> Iterator[Path]:
+        """A local path to write, which takes that name once it is whole."""
+        local = self.folder if isinstance(self.folder, Path) else Path(self._scratch.name)
+        try:
+            yield (draft := local / f".draft-{name}")
+            move_in(draft, self.folder / name)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._files += [str(self.folder / name)] * listed
+
+    def succeed(self, content: dict[str, Any]) -> Outcome:
+        self._write("success", None, outputs=[{"content": content, "files": self._files}])
+        return Outcome(self.job.label, "success")
+
+    def fail(self, failure: Failure) -> Outcome:
+        try:
+            self._clear()
+            self._write("error", failure)
+        except OSError as error:
+            failure = Failure(f"{failure.message} Nor can {RESULT} be written: {error}", "", False)
+        return Outcome(self.job.label, "error", failure)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def _write(self, status: str, failure: Failure | None, **more: Any) -> None:
+        more |= {
+            "guardrails": list(map(asdict, self.verdicts)),
+            "fingerprint": self.job.fingerprint,
+        }
+        write_result(self.folder, self._args, status, failure, **self.notes, **more)
+
+    def _clear(self) -> None:
+        read = self.job.sample.inputs.values()
+        for file in (self.folder / name for name in names_in(self.folder) if _MADE.fullmatch(name)):
+            if str(file) not in read:
+                file.unlink(missing_ok=True)

@@ -1,0 +1,113 @@
+"""One replica's work on batches of jobs. A sample that fails takes no other with it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from cosmos_ray.errors import Fault
+from cosmos_ray.inference import memory
+from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome, Shift
+from cosmos_ray.inference.batch.records import Record
+from cosmos_ray.inference.batch.stage import Guard, Stage
+from cosmos_ray.progress import Progress
+
+
+class Worker:
+    def __init__(self, shift: Shift, device: torch.device, progress: Progress) -> None:
+        self._settings, self._device, self._progress = shift.setup.settings, device, progress
+        self._timings: dict[str, list[float]] = defaultdict(list)
+        progress.doing(f"loading the {shift.tower} of {shift.setup.card.source.path}")
+        self._guard = Guard(shift.setup, device)
+        self._stage = self._load(shift)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        with ExitStack() as stack:
+            ready = {}
+            for record in [stack.enter_context(closing(Record(job))) for job in jobs]:
+                self._progress.doing(f"{record.job.label}: reading")
+                if isinstance(prepared := _tried(self._prepare, record), Failure):
+                    yield record.fail(prepared)
+                else:
+                    ready[record] = prepared
+            for record, result in self._results(ready):
+                self._progress.doing(f"{record.job.label}: saving")
+                if not isinstance(result, Failure):
+                    result = _tried(self._stage.finish, record, ready[record], result)
+                outcome = record.fail(result) if isinstance(result, Failure) else result
+                timings, self._timings = dict(self._timings), defaultdict(list)
+                yield replace(outcome, timings=timings)
+
+    def _load(self, shift: Shift) -> Stage:
+        setup, device = shift.setup, self._device
+        if shift.tower == "reasoner":
+            from cosmos_ray.inference.batch.reasoning import Reasoning
+
+            return Reasoning(setup, device, self._guard, shift.largest_batch)
+        from cosmos_ray.inference.batch.generating import Generating
+
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            if gib := self._settings.gpu_memory_gib:
+                free = min(free, int(gib * memory.GIB))
+                torch.cuda.set_per_process_memory_fraction(memory.allocatable(gib, total), device)
+            self._progress.say(memory.report(setup.card, self._settings, shift.loads, free))
+        return Generating(setup, device, self._guard)
+
+    def _prepare(self, record: Record) -> Any:
+        files, sample = record.begin(), record.job.sample
+        for text in (sample.prompt, sample.system_prompt):
+            self._guard.text(record, text, "prompt")
+        return self._stage.prepare(record, files)
+
+    def _results(self, ready: dict[Record, Any]) -> Iterator[tuple[Record, Any]]:
+        """Together, and if that fails, one by one."""
+        results = _tried(self._compute, ready) if ready else []
+        if not isinstance(results, Failure):
+            yield from zip(ready, results, strict=True)
+            return
+        if len(ready) == 1:
+            yield next(iter(ready)), results
+        if self._device.type == "cuda" and _tried(torch.cuda.synchronize):
+            raise Fault(f"its GPU is unusable after this error: {results.message}")
+        for record in ready if len(ready) > 1 else ():
+            yield from self._results({record: ready[record]})
+
+    def _compute(self, ready: dict[Record, Any]) -> list[Any]:
+        first, settings = next(iter(ready)), self._settings
+        label = first.job.label + f" and {len(ready) - 1} more" * (len(ready) > 1)
+
+        def once() -> list[Any]:
+            self._progress.doing(f"{label}: starting")
+            return self._stage.compute(list(ready.values()), on_step)
+
+        def on_step(done: int, steps: int) -> None:
+            self._progress.doing(f"{label}: step {done} of {steps}")
+
+        for _ in range(settings.warmup):
+            once()
+        for _ in range(settings.num_iterations):
+            began, results = time.perf_counter(), once()
+            for timer, seconds in {
+                "batch": time.perf_counter() - began,
+                **self._stage.timings,
+            }.items():
+                self._timings[timer].append(seconds)
+        if settings.profile:
+            with torch.profiler.profile() as profile:
+                once()
+            with first.writing("profile.json", listed=False) as file:
+                profile.export_chrome_trace(str(file))
+        return results
+
+
+def _tried(function: Any, *arguments: Any) -> Any:
+    """A Failure keeps no frames, and so none of the memory that ran out."""
+    try:
+        return function(*arguments)
+    except Exception as error:  # noqa: BLE001
+        return Failure.of(error)

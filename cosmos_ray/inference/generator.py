@@ -1,0 +1,62 @@
+"""The fast backend: any scenes, of any modes and sizes, through one sampler together."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from cosmos_ray.engines.flow import FlowJob, sample
+from cosmos_ray.inference.modes import actions, transfer, vision
+from cosmos_ray.inference.modes.scene import Result, Scene
+from cosmos_ray.inference.modes.studio import OnStep, Studio, Task, require_finite
+from cosmos_ray.inference.samples.schema import ACTION_MODES
+from cosmos_ray.inference.settings import ModelOptions
+from cosmos_ray.inference.stock import StockGenerator
+from cosmos_ray.models.cosmos3.card import Card
+from cosmos_ray.models.cosmos3.fast import FastFlow
+from cosmos_ray.models.cosmos3.parts import Parts
+
+
+class Generator:
+    def __init__(self, studio: Studio) -> None:
+        self.timings = {"sampling": 0.0}  # of the last call, without the VAE
+        self._studio, options, parts = studio, studio.options, studio.parts
+        speedups = options.use_torch_compile, options.use_cuda_graphs
+        self._flow = FastFlow(parts.transformer, parts.device, *speedups, options.offload)
+
+    @torch.no_grad()
+    def generate(self, scenes: Sequence[Scene], on_step: OnStep | None = None) -> list[Result]:
+        self.timings["sampling"] = 0.0
+        tasks = [self._task(scene) for scene in scenes]
+        waiting = {task: next(task) for task in tasks}
+        results: dict[Task, Result] = {}
+        while waiting:
+            sampled = self.sample(list(waiting.values()), on_step)
+            for task, latents in zip(list(waiting), sampled, strict=True):
+                try:
+                    waiting[task] = task.send(latents)
+                except StopIteration as done:
+                    results[task] = done.value
+                    del waiting[task]
+        return [results[task] for task in tasks]
+
+    def sample(self, jobs: list[FlowJob], on_step: OnStep | None) -> list[list[torch.Tensor]]:
+        began = time.perf_counter()
+        self._flow.read_only([row for job in jobs for row in job.rows])
+        latents = sample(self._flow, jobs, on_step)
+        require_finite(*(track for tracks in latents for track in tracks))
+        self.timings["sampling"] += time.perf_counter() - began
+        return latents
+
+    def _task(self, scene: Scene) -> Task:
+        mode = actions if scene.sample.model_mode in ACTION_MODES else vision
+        return (transfer if scene.controls else mode).make(scene, self._studio)
+
+
+def load_generator(
+    card: Card, options: ModelOptions, device: torch.device, adapter: str | None = None
+) -> Generator | StockGenerator:
+    dtype = getattr(torch, options.precision_on(device.type))
+    studio = Studio(Parts(card, dtype, device, adapter, options.vae_tiling), options)
+    _ = studio.parts.tokenizer, studio.video  # every mode needs them, and they fail sooner
+    return Generator(studio) if options.backend == "fast" else StockGenerator(studio)

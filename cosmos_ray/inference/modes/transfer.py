@@ -1,0 +1,28 @@
+"""A video that follows control videos, chunk by chunk. Each chunk starts on the last one's end."""
+
+import numpy as np
+
+from cosmos_ray.inference.modes.fitting import mirrored_to
+from cosmos_ray.inference.modes.scene import Result, Scene
+from cosmos_ray.inference.modes.studio import Studio, Task, noise_for, vision_track
+from cosmos_ray.models.cosmos3.codecs import as_frames, as_pixels, latent_frames
+
+
+def make(scene: Scene, studio: Studio) -> Task:
+    sample, codec, noise = scene.sample, studio.video, noise_for(scene.sample)
+    total, overlap = len(next(iter(scene.controls.values()))), sample.num_conditional_frames
+    known = as_pixels(np.zeros((0, scene.height, scene.width, 3), np.uint8))
+    if scene.pictures is not None and total > 1:
+        known = as_pixels(scene.pictures[: sample.num_first_chunk_conditional_frames])
+    starts = range(0, total - overlap, scene.frames - overlap) if total > scene.frames else [0]
+    pieces = []
+    for start in starts:
+        cuts = (mirrored_to(video[start:], scene.frames) for video in scene.controls.values())
+        context = [vision_track(scene, codec.encode(as_pixels(cut)), None) for cut in cuts]
+        given = latent_frames(known.shape[1])
+        track = vision_track(scene, codec.opening(known, given, scene.frames), range(given))
+        (latents,) = yield studio.job(scene, noise, [track], context)
+        pixels = codec.decode(latents)
+        pieces.append(as_frames(pixels[:, overlap if start else 0 :]))
+        known = pixels[:, scene.frames - overlap :].clone()
+    return Result(np.concatenate(pieces)[:total], latents)

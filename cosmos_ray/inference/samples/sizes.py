@@ -1,0 +1,39 @@
+"""The picture sizes that Cosmos3 was trained on."""
+
+from typing import NamedTuple
+
+
+class Tier(NamedTuple):
+    square: tuple[int, int]  # each is a width and a height
+    standard: tuple[int, int]
+    wide: tuple[int, int]
+    max_frames: int
+    shift: float
+
+
+TIERS = {
+    "256": Tier((256, 256), (320, 256), (320, 192), 400, 3.0),
+    "480": Tier((640, 640), (736, 544), (832, 480), 300, 5.0),
+    "704": Tier((960, 960), (1088, 832), (1280, 704), 200, 10.0),
+    "720": Tier((960, 960), (1104, 832), (1280, 720), 200, 10.0),
+    "768": Tier((1024, 1024), (1184, 880), (1360, 768), 200, 10.0),
+}
+RATIOS = ("1,1", "4,3", "3,4", "16,9", "9,16")
+
+
+def size_of(tier: str, ratio: str) -> tuple[int, int]:
+    square, standard, wide = TIERS[tier][:3]
+    return (square, standard, standard[::-1], wide, wide[::-1])[RATIOS.index(ratio)]
+
+
+def nearest_ratio(tier: str, width: int, height: int) -> str:
+    def distance(ratio: str) -> float:
+        across, down = size_of(tier, ratio)
+        return abs(down / across - height / width)
+
+    return min(RATIOS, key=distance)
+
+
+def whole_latents(frames: int) -> int:
+    """Rounded up to 4k + 1."""
+    return frames + (1 - frames) % 4

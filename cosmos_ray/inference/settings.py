@@ -1,0 +1,72 @@
+"""How samples are generated. Each field is a flag of `cosmos-ray generate`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from cosmos_ray.config.base import Precision, Section, Text
+from cosmos_ray.config.sections import ClusterSettings
+from cosmos_ray.errors import UserError
+from cosmos_ray.inference.guardrails import GuardrailSettings
+from cosmos_ray.inference.upsampling import UpsamplerSettings
+
+
+def _flag(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class ModelOptions(Section):
+    """How one replica loads and runs a checkpoint."""
+
+    adapter_path: Text | None = _flag(None, "a LoRA adapter, for the generator or the reasoner")
+    backend: Literal["fast", "diffusers"] = _flag("fast", "diffusers is the stock pipeline")
+    dtype: Precision | None = _flag(None, "default: bfloat16 on a GPU, float32 on a CPU")
+    sampler: Literal["unipc", "edm"] = _flag("unipc", "edm spaces the steps by sigma_max")
+    use_torch_compile: bool = _flag(True, "compile the blocks, on a GPU")
+    use_cuda_graphs: bool = _flag(True, "replay small samples' steps as CUDA graphs")
+    diffusion_cache: bool = _flag(False, "skip steps that change little; lossy")
+    diffusion_cache_thresh: PositiveFloat = _flag(0.35, "higher skips more")
+    diffusion_cache_residual_order: Annotated[int, Field(ge=0, le=1)] = _flag(1, "0 or 1")
+    enable_cpu_offload: bool = _flag(False, "keep the text tower off the GPU")
+    enable_layerwise_offload: bool = _flag(False, "keep only two layers on the GPU")
+    vae_tiling: bool = _flag(False, "decode in tiles, in less memory")
+    gpu_memory_gib: PositiveFloat | None = _flag(None, "use no more of each GPU, and plan for it")
+    max_num_seqs: PositiveInt | None = _flag(None, "samples in a batch; default 1, reasoner 64")
+    max_model_len: PositiveInt | None = _flag(None, "tokens in a batch, or the reasoner's context")
+
+    @property
+    def offload(self) -> Literal["none", "text", "layers"]:
+        if self.enable_layerwise_offload:
+            return "layers"
+        return "text" if self.enable_cpu_offload else "none"
+
+    def precision_on(self, device: str) -> Precision:
+        return self.dtype or ("bfloat16" if device == "cuda" else "float32")
+
+    @model_validator(mode="after")
+    def _fits_the_backend(self) -> Self:
+        for key in ("diffusion_cache", "enable_cpu_offload", "enable_layerwise_offload"):
+            if getattr(self, key) and self.backend == "diffusers":
+                raise UserError(f"--{key.replace('_', '-')} needs --backend fast.")
+        return self
+
+
+class BatchOptions(Section):
+    revision: Text | None = _flag(None, "of a checkpoint on the Hub")
+    embodiments: Text | None = _flag(None, "a JSON or YAML file that declares your own")
+    dp_replicate_size: NonNegativeInt = _flag(0, "replicas; 0 is one for each GPU, or CPU node")
+    keep_going: bool = _flag(False, "exit with 0 even if samples failed")
+    skip_invalid_samples: bool = _flag(False, "mark invalid samples as skipped, and run the rest")
+    benchmark: bool = _flag(False, "write benchmark.json, and run finished samples again")
+    warmup: NonNegativeInt = _flag(0, "untimed runs of each batch")
+    num_iterations: PositiveInt = _flag(1, "timed runs of each batch")
+    profile: bool = _flag(False, "write a Chrome trace beside each batch's first sample")
+    debug: bool = _flag(False, "show stack traces, and save each sample's latents")
+
+
+class GenerateSettings(BatchOptions, ModelOptions):
+    checkpoint_path: Text
+    output_dir: Text
+    cluster: ClusterSettings = ClusterSettings()
+    guardrails: GuardrailSettings = GuardrailSettings()
+    upsampler: UpsamplerSettings = UpsamplerSettings()

@@ -1,0 +1,67 @@
+"""The text that Cosmos3 is conditioned on. Its fixed wording comes from Diffusers."""
+
+import json
+from typing import Any
+
+from diffusers import Cosmos3OmniModularPipeline, Cosmos3OmniPipeline
+from diffusers.modular_pipelines.cosmos import encoders
+from diffusers.pipelines.cosmos import pipeline_cosmos3_omni
+
+SYSTEM = {
+    "image": pipeline_cosmos3_omni._SYSTEM_PROMPT_IMAGE,
+    "video": pipeline_cosmos3_omni._SYSTEM_PROMPT_VIDEO,
+    "transfer": encoders._SYSTEM_PROMPT_TRANSFER,
+    "edit": "You are a helpful assistant who will change an image as the user asks.",
+}
+# Diffusers has no wording for these.
+MORE_VIEWS = {
+    "top_down_2d_view": "This video shows a flat scene from directly above.",
+    "video_game_view": "This video is recorded from a video game.",
+}
+EMPHASIS = "In every frame, keep each shape, place and movement as the {hints} control has it."
+
+
+def template(subject: str, inverse: bool) -> str:
+    """`subject` is duration, image_resolution or video_resolution."""
+    return getattr(Cosmos3OmniModularPipeline, f"{'inverse_' * inverse}{subject}_template")
+
+
+def with_sentences(text: str, *sentences: str) -> str:
+    for sentence in filter(None, sentences):
+        text = f"{opening}. {sentence}" if (opening := text.rstrip(".")) else sentence
+    return text
+
+
+def with_metadata(
+    caption: dict[str, Any], width: int, height: int, ratio: str, frames: int, fps: float
+) -> str:
+    size = {"resolution": {"H": height, "W": width}, "aspect_ratio": ratio}
+    timing = {"duration": f"{int(frames / fps)}s", "fps": float(fps)}
+    if frames == 1:
+        return json.dumps({key: caption[key] for key in caption if key not in timing} | size)
+    return json.dumps(caption | timing | size)
+
+
+def for_action(task: str, view: str, width: int, height: int, frames: int, fps: float) -> str:
+    stock = Cosmos3OmniPipeline._build_action_json_prompt(
+        task,
+        view_point=None if view in MORE_VIEWS else view,
+        num_frames=frames,
+        fps=fps,
+        height=height,
+        width=width,
+    )
+    framing = {"cinematography": {"framing": MORE_VIEWS[view]}} if view in MORE_VIEWS else {}
+    return json.dumps(framing | json.loads(stock))
+
+
+def token_ids(tokenizer: Any, text: str, system: str | None) -> tuple[int, ...]:
+    turns = [{"role": "system", "content": system}] * bool(system)
+    chat = tokenizer.apply_chat_template(
+        [*turns, {"role": "user", "content": text}],
+        add_generation_prompt=True,
+        add_vision_id=False,
+        return_dict=True,
+    )
+    start = tokenizer.convert_tokens_to_ids("<|vision_start|>")
+    return (*chat.input_ids, tokenizer.eos_token_id, start)

@@ -17,6 +17,7 @@ from cosmos_ray.storage import Place, locate
 
 Layer = dict[str, Any]
 
+GOLDEN_PATHS = ("golden_vision_path", "golden_action_path")
 _TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
 _REFUSED = {
     "pickle_file": "unpickling a file runs any code that is in it",
@@ -72,6 +73,9 @@ def _tidy(values: Mapping[str, Any], folder: Place) -> Layer:
             value = {} if value is True else _tidy(value, folder)
         elif is_path and isinstance(value, str) and key not in _REFUSED:
             value = located(value, folder, key)
+        elif key == "extra" and isinstance(value, dict):  # `eval` may read these from anywhere
+            paths = {k: v for k in GOLDEN_PATHS if isinstance(v := value.get(k), str) and v}
+            value = value | {k: located(v, folder, f"extra.{k}") for k, v in paths.items()}
         layer[key] = value
     return layer
 

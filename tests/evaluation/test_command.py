@@ -179,6 +179,7 @@ def test_scoring_answers_imports_neither_torch_nor_ray(tmp_path):
     assert read(tmp_path / "a/metrics.json")["accuracy"] == 1
 
 
+@pytest.mark.slow  # the server takes 15 s to accept its first files
 def test_a_folder_on_s3(tmp_path, s3):
     record(tmp_path / "a", "wam", vision_path="gone.mp4", num_frames=5)
     shutil.copy(video(tmp_path / "a/inputs/vision.mp4", grey(5, 32, 32)), tmp_path / "a")

@@ -95,13 +95,13 @@ class Cluster(ExitStack):
         with running(command, log, env=variables, cwd=cwd or self.root) as process:
             yield Job(name, process, log)
 
-    def submit(self, folder, *arguments, **runtime_env):
+    def submit(self, folder, *arguments, verb="train", **runtime_env):
         name = f"job-{secrets.token_hex(4)}"
         runtime_env["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": "600"}
         command = [*RAY, "job", "submit", f"--address={self.url}"]
         command += [f"--submission-id={name}", "--working-dir", "."]
         command += ["--runtime-env-json", json.dumps(runtime_env)]
-        command += ["--", "python", "-m", "cosmos_ray", "train", *arguments]
+        command += ["--", "python", "-m", "cosmos_ray", verb, *arguments]
         return self.background(*command, name=name, cwd=folder)
 
     @staticmethod

@@ -1,4 +1,8 @@
-"""Batches through Ray Data, over a pool of replicas."""
+"""Batches through Ray Data, over a pool of replicas.
+
+Ray Data replaces a replica that dies, and drops its batch, which waits for the next round. Its own
+retries would try a fatal sample for ever, and wait for ever for a node that has gone.
+"""
 
 import logging
 import math
@@ -8,123 +12,135 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
+from typing import Any
 
 import ray
 import ray.data
+from ray.exceptions import RayError
+from ray.util.queue import Queue
 
 from cosmos_ray.cluster.actors import cause_of_death
 from cosmos_ray.cluster.placement import can_grow, choose_device, live_nodes
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.batch.board import Board, News
 from cosmos_ray.inference.batch.jobs import Job, Outcome, Shift
 from cosmos_ray.inference.batch.replica import Replica
+from cosmos_ray.inference.batch.roster import MAX_DEATHS, Roster
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import locate, write_atomically
 from cosmos_ray.storage.s3_client import PATIENCE
 
-POLL_S = 0.25
-STRANDED_S = 20.0  # with samples left and no replica at work, their replica has lost its node
+POLL_S = 0.2
 
 
 def run_on_pool(
     shift: Shift, batches: Sequence[list[Job]], progress: Progress
 ) -> Iterator[Outcome]:
     """Each job's outcome, as it comes."""
-    settings, left = shift.setup.settings, {job.label for batch in batches for job in batch}
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    with ExitStack() as stack:
-        name = f"board-{uuid.uuid4().hex}"
-        board = ray.remote(Board).options(name=name, num_cpus=0, label_selector=here).remote()
-        stack.callback(ray.kill, board)
-        probe = locate(settings.output_dir) / f".probe-{uuid.uuid4().hex}"
-        write_atomically(probe, "")
-        stack.callback(probe.unlink, missing_ok=True)
-        for _ in range(settings.cluster.max_restarts + 1):
-            waiting = [[job for job in batch if job.label in left] for batch in batches]
-            with closing(_Pool(shift, name, progress)) as pool:
-                pool.start(list(filter(None, waiting)), str(probe))
-                for outcome in pool.outcomes():
-                    if outcome.label in left:
-                        left.remove(outcome.label)
-                        yield outcome
-                    if not left:
-                        return
-            progress.say(f"warning: the pool starts again for {len(left)} samples: {pool.trouble}")
-    raise RunError(f"The pool failed more than --max-restarts times: {pool.trouble}")
+    settings, roster, fruitless = shift.setup.settings, Roster(batches, progress), 0
+    probe = locate(settings.output_dir) / f".probe-{uuid.uuid4().hex}"
+    write_atomically(probe, "")
+    try:
+        while before := len(roster.left):
+            with closing(_Round(shift, roster, progress)) as current:
+                current.start(str(probe))
+                yield from current.outcomes()
+            fruitless = fruitless + 1 if len(roster.left) == before else 0
+            if fruitless > settings.cluster.max_restarts + MAX_DEATHS:
+                raise RunError(f"The pool of replicas keeps failing. {current.trouble}")
+    finally:
+        probe.unlink(missing_ok=True)
 
 
-class _Pool:
-    def __init__(self, shift: Shift, board: str, progress: Progress) -> None:
-        self._shift, self._name, self._progress = shift, board, progress
-        self._board = ray.get_actor(board)
-        self._cluster = shift.setup.settings.cluster
+class _Round:
+    def __init__(self, shift: Shift, roster: Roster, progress: Progress) -> None:
+        self._shift, self._roster, self._progress = shift, roster, progress
+        self._cluster, self.trouble = shift.setup.settings.cluster, ""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._news = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+        self._replicas: dict[str, tuple[Any, Any]] = {}  # each one's handle, and a call to it
         self._feeder = threading.Thread(target=self._feed, daemon=True)
-        self.trouble = "a replica has lost its node."
 
-    def start(self, batches: list[list[Job]], probe: str) -> None:
+    def start(self, probe: str) -> None:
         device = choose_device(self._cluster, self._progress, "--device cuda")
-        self._resource = "GPU" if device == "cuda" else "CPU"
+        self._resource, batches = "GPU" if device == "cuda" else "CPU", self._roster.waiting()
         offers = [int(node["Resources"].get(self._resource, 0)) for node in live_nodes().values()]
-        nodes = sum(map(bool, offers))
-        if not nodes and not can_grow():
-            raise UserError(f"--device {device}: this machine has no {self._resource} for Ray.")
-        usual = sum(offers) if device == "cuda" else nodes
-        size = min(self._shift.setup.settings.dp_replicate_size or max(usual, 1), len(batches))
+        nodes, asked = sum(map(bool, offers)), self._shift.setup.settings.dp_replicate_size
+        if not can_grow() and sum(offers) < max(asked, 1):
+            flag = f"--dp-replicate-size {asked}" if nodes else f"--device {device}"
+            raise UserError(f"{flag}: this machine has {sum(offers)} {self._resource} for Ray.")
+        size = min(asked or max(sum(offers) if device == "cuda" else nodes, 1), len(batches))
         self._progress.say(f"{self._shift.tower}: {size} replica{'s' * (size > 1)} on {device}")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         items = [{"jobs": pickle.dumps(batch)} for batch in batches]
         dataset = ray.data.from_items(items, override_num_blocks=len(items))
-        dataset.context.enable_progress_bars = False
+        dataset.context.enable_progress_bars, dataset.context.max_errored_blocks = False, -1
         sharing = math.ceil(size / max(nodes, 1))
         variables = {PATIENCE: str(self._cluster.storage_timeout_s), "TQDM_DISABLE": "1"}
         self._dataset = dataset.map(
             Replica,
-            fn_constructor_args=(self._shift, device, sharing, self._name, probe),
-            compute=ray.data.ActorPoolStrategy(
-                min_size=1, initial_size=size, max_size=size, max_tasks_in_flight_per_actor=1
-            ),
+            fn_constructor_args=(self._shift, device, sharing, self._news, probe),
+            compute=ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1),
+            max_restarts=0,
             runtime_env={"env_vars": variables},
             **{f"num_{self._resource.lower()}s": 1},
         )
+        self._roster.doing("", None)
         self._feeder.start()
 
     def outcomes(self) -> Iterator[Outcome]:
-        """Until Ray Data ends, or waits for a replica that has nowhere to restart."""
-        busy_at, shown = time.monotonic(), ""
-        while True:
-            feeding, news = self._feeder.is_alive(), ray.get(self._board.take.remote())
-            for event in news.events:
-                if isinstance(event, Exception):
-                    raise event
-                if isinstance(event, Outcome):
-                    yield event
-                else:
-                    self._progress.say(event)
-            if activity := self._activity(news):
-                busy_at = time.monotonic()
-            if (activity := activity or f"waiting for a free {self._resource}") != shown:
-                self._progress.doing(shown := activity)
-            idle_s, limit = time.monotonic() - busy_at, self._cluster.placement_timeout_s
-            if not feeding or (news.nodes and idle_s > STRANDED_S):
-                return
-            if not news.nodes and idle_s > limit:
-                raise UserError(
-                    f"No {self._resource} came free in --placement-timeout-s {limit:g}."
-                )
+        roster, feeding = self._roster, True
+        while roster.left and (feeding or (roster.activities and self._replicas)):
             time.sleep(POLL_S)
+            feeding, deaths = self._feeder.is_alive(), dict(self._deaths())
+            yield from self._read_news()  # first, as the dead may have finished some samples
+            for replica, cause in deaths.items():
+                yield from roster.died(replica, cause)
+            self._check_silence(time.monotonic() - roster.heard_at)
 
     def close(self) -> None:
-        for replica in ray.get(self._board.dismiss.remote()):
-            ray.kill(replica)
+        self._news.shutdown(force=True)  # a replica that starts now fails, and ends Ray Data's run
+        for replica, (handle, _) in self._replicas.items():
+            self._roster.activities.pop(replica, None)
+            if self._feeder.is_alive() and self._roster.left:
+                ray.kill(handle)
         if self._feeder.is_alive():
             self._feeder.join(5)
+        for handle, _ in self._replicas.values():
+            ray.kill(handle)
 
-    def _activity(self, news: News) -> str:
-        alive = live_nodes() if news.activities else {}
-        texts = [text for who, text in news.activities.items() if news.nodes.get(who) in alive]
-        return "; ".join(texts[-3:])
+    def _read_news(self) -> Iterator[Outcome]:
+        for replica, kind, what in self._news.get_nowait_batch(self._news.size()):
+            if kind == "fatal":
+                raise what
+            if kind == "joins":
+                self._replicas[replica] = what, what.__ray_ready__.remote()
+            elif kind == "says":
+                self._progress.say(what)
+            elif kind == "holds":
+                self._roster.holds(replica, what)
+            elif kind == "doing":
+                self._roster.doing(replica, what)
+            elif self._roster.settles(what):
+                yield what
+
+    def _deaths(self) -> Iterator[tuple[str, str]]:
+        for replica, (handle, call) in list(self._replicas.items()):
+            try:
+                if ray.wait([call], timeout=0)[0]:
+                    ray.get(call)
+                    self._replicas[replica] = handle, handle.__ray_ready__.remote()
+            except RayError as error:
+                del self._replicas[replica]
+                yield replica, cause_of_death(error)
+
+    def _check_silence(self, seconds: float) -> None:
+        limit = self._cluster.placement_timeout_s
+        if not self._roster.activities and seconds > limit:
+            raise UserError(f"No {self._resource} came free in --placement-timeout-s {limit:g}.")
+        if seconds > limit + self._cluster.call_timeout_s:
+            raise RunError(f"No replica has answered for {seconds:.0f} s.")
 
     def _feed(self) -> None:
         try:

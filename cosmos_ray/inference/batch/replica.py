@@ -1,87 +1,67 @@
-"""Ray Data's actor around a worker. Ray restarts it when it dies, and sends the batch again."""
+"""Ray Data's actor around a worker. It tells the driver all that happens, through a queue."""
 
 import faulthandler
 import os
 import pickle
 import time
-from contextlib import closing
 from typing import Any
 
 import ray
+from ray.util.queue import Queue
 
 from cosmos_ray.config.base import Device
 from cosmos_ray.errors import Fault, RunError, UserError
-from cosmos_ray.inference.batch.jobs import Failure, Job, Shift
-from cosmos_ray.inference.batch.records import Record
+from cosmos_ray.inference.batch.jobs import Failure, Shift
 from cosmos_ray.plugins import search_in
 from cosmos_ray.storage import locate
 
-MAX_ATTEMPTS = 3
 SETTLE_S = 10.0  # a network file system may show a new file late
-_DIED = "was killed, perhaps for lack of memory, or crashed or got stuck"
 
 
 class Replica:
-    def __init__(self, shift: Shift, device: Device, sharing: int, board: str, probe: str) -> None:
+    def __init__(self, shift: Shift, device: Device, sharing: int, news: Queue, probe: str) -> None:
         self._shift, self._placement, self._probe = shift, (device, None, sharing), probe
-        self._board = ray.get_actor(board)  # Ray warns of a handle among a restart's arguments
+        self._news, self._id = news, ray.get_runtime_context().get_actor_id()
         self._worker: Any = None
-        self._id = (context := ray.get_runtime_context()).get_actor_id()
         search_in(shift.folders)
-        self._ask("join", self._id, context.get_node_id(), context.current_actor)
+        self._tell("joins", ray.get_runtime_context().current_actor)
 
     def __call__(self, item: dict[str, Any]) -> dict[str, bool]:
-        self.doing("importing libraries")
+        self.doing("starting")
         try:
-            self._run(pickle.loads(item["jobs"]))
+            worker, jobs = self._loaded(), pickle.loads(item["jobs"])
+            self._tell("holds", [job.label for job in jobs])
+            for outcome in worker.run(jobs):
+                self._tell("outcome", outcome)
         except Fault as fault:
-            self._ask("post", f"warning: a replica restarts, as {fault}")
+            self.say(f"warning: a replica ends, as {fault}")
             os._exit(1)
         except Exception as error:  # noqa: BLE001
             failure = Failure.of(error)
-            debug = f"\n{failure.stack_trace}" * self._shift.setup.settings.debug
-            self._ask("post", (UserError if failure.by_user else RunError)(failure.message + debug))
+            trace = f"\n{failure.stack_trace}" * self._shift.setup.settings.debug
+            self._tell(
+                "fatal", (UserError if failure.by_user else RunError)(failure.message + trace)
+            )
         faulthandler.cancel_dump_traceback_later()
-        self._ask("doing", self._id, None)
+        self._tell("doing", None)
         return {"done": True}
 
     def say(self, text: str) -> None:
-        self._ask("post", text)
+        self._tell("says", text)
 
     def doing(self, activity: str) -> None:
         """A replica that reports nothing for too long prints where it is, and dies."""
         limit = self._shift.setup.settings.cluster.call_timeout_s
         faulthandler.dump_traceback_later(limit, exit=True, file=2)
-        self._board.doing.remote(self._id, activity)
-
-    def _run(self, jobs: list[Job]) -> None:
-        worker = self._loaded()
-        if self._ask("attempt", "\n".join(["batch", *(job.label for job in jobs)])) == 1:
-            for outcome in worker.run(jobs):
-                self._ask("post", outcome)
-            return
-        self.say(f"warning: a replica {_DIED}. Its samples are tried again, one by one.")
-        for job in jobs:
-            attempt = self._ask("attempt", job.label)
-            if attempt >= MAX_ATTEMPTS:
-                with closing(Record(job)) as record:
-                    why = f"On each of {MAX_ATTEMPTS} attempts at this sample, the replica {_DIED}."
-                    self._ask("post", record.fail(Failure(why, by_user=False)))
-            for outcome in worker.run([job]) if 0 < attempt < MAX_ATTEMPTS else ():
-                self._ask("post", outcome)
+        self._tell("doing", activity)
 
     def _loaded(self) -> Any:
         if self._worker is None:
-            if self._ask("attempt", loading := f"load\n{self._id}") > MAX_ATTEMPTS:
-                raise RunError(
-                    f"While it loaded the model, a replica {_DIED}, {MAX_ATTEMPTS} times."
-                )
             self._require_shared_output()
             from cosmos_ray.inference.batch.worker import Worker
             from cosmos_ray.parallel.world import claim_device
 
             self._worker = Worker(self._shift, claim_device(*self._placement), self)
-            self._ask("forget", loading)
         return self._worker
 
     def _require_shared_output(self) -> None:
@@ -94,5 +74,5 @@ class Replica:
                 )
             time.sleep(0.5)
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return ray.get(getattr(self._board, method).remote(*arguments))
+    def _tell(self, kind: str, what: Any) -> None:
+        self._news.put((self._id, kind, what))

@@ -16,11 +16,14 @@ from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard, Stage
 from cosmos_ray.progress import Progress
 
+_TELLING_S = 1.0  # between reports of steps, each of which waits for the driver's node
+
 
 class Worker:
     def __init__(self, shift: Shift, device: torch.device, progress: Progress) -> None:
         self._settings, self._device, self._progress = shift.setup.settings, device, progress
         self._timings: dict[str, list[float]] = defaultdict(list)
+        self._told_at = 0.0
         progress.doing(f"loading the {shift.tower} of {shift.setup.card.source.path}")
         self._guard = Guard(shift.setup, device)
         self._stage = self._load(shift)
@@ -86,7 +89,9 @@ class Worker:
             return self._stage.compute(list(ready.values()), on_step)
 
         def on_step(done: int, steps: int) -> None:
-            self._progress.doing(f"{label}: step {done} of {steps}")
+            if time.monotonic() > self._told_at + _TELLING_S:
+                self._told_at = time.monotonic()
+                self._progress.doing(f"{label}: step {done} of {steps}")
 
         for _ in range(settings.warmup):
             once()

@@ -16,7 +16,7 @@ def latent_frames(frames: int) -> int:
 
 def as_pixels(frames: np.ndarray) -> Tensor:
     """From bytes [T, H, W, 3] to [3, T, H, W] between -1 and 1."""
-    return torch.from_numpy(np.ascontiguousarray(frames)).permute(3, 0, 1, 2) / 127.5 - 1
+    return torch.tensor(frames).permute(3, 0, 1, 2) / 127.5 - 1
 
 
 def as_frames(pixels: Tensor) -> np.ndarray:

@@ -17,6 +17,8 @@ from cosmos_ray.storage import locate
 MAX_PIXELS = 2**27  # of one image or frame, as stored
 MIN_FRAMES = 4
 _SEEK_FRAMES = 120  # over a shorter gap, decoding on is as quick as seeking
+# Before 19, PyAV refuses a file whose tags are not UTF-8, unless it is told otherwise.
+_ANY_TAGS = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _frames(video: Any, stream: Any, times: list[int], indices: list[int]) -> It
 
 def container(file: IO[bytes]) -> Any:
     # With no protocol allowed, a playlist posing as a video can open nothing else.
-    return av.open(file, "r", options={"protocol_whitelist": ""}, metadata_errors="replace")
+    return av.open(file, "r", options={"protocol_whitelist": ""}, **_ANY_TAGS)
 
 
 def picture_stream(video: Any) -> Any:

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from cosmos_ray.cli import generate
-from cosmos_ray.cli.generate_flags import _flag_of, add_flags, sample_flags, settings_from
+from cosmos_ray.cli.generate_flags import flag_of, add_flags, sample_flags, settings_from
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console, Progress
 
@@ -64,7 +64,7 @@ def _settings(arguments: argparse.Namespace) -> GenerateSettings:
         raise UserError("Add --checkpoint-path. To score what is there already, give -o alone.")
     flags = [key for key in values if "." in key and key not in _FOR_SCORING]
     if not named and (idle := ["checkpoint_path"] * bool(arguments.checkpoint_path) + flags):
-        flag = _flag_of(idle[0].split(".", 1)[-1]).replace("_", "-")
+        flag = flag_of(idle[0].split(".", 1)[-1]).replace("_", "-")
         raise UserError(f"--{flag} has no effect without -i or --labelled: nothing is generated.")
     model = {"checkpoint_path": arguments.checkpoint_path or "none"}
     return settings_from(argparse.Namespace(**values | model))

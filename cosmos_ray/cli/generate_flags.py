@@ -54,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     for title, (place, section) in _SECTIONS.items():
         group = parser.add_argument_group(title)
         for key, field in section.model_fields.items():
-            _add_field(group, _flag_of(place + key), f"setting.{place}{key}", field)
+            _add_field(group, flag_of(place + key), f"setting.{place}{key}", field)
     group = parser.add_argument_group("for every sample, over its file (docs/generate.md)")
     for key, field in _sample_fields():
         _add_field(group, key, f"sample.{key}", field, *["-n"] * (key == "num_outputs"))
@@ -75,7 +75,7 @@ def settings_from(arguments: argparse.Namespace) -> GenerateSettings:
         return GenerateSettings.model_validate(_under("setting", arguments) | named)
     except ValidationError as error:
         problem = error.errors()[0]
-        flag = _flag_of(".".join(str(part) for part in problem["loc"][:2])).replace("_", "-")
+        flag = flag_of(".".join(str(part) for part in problem["loc"][:2])).replace("_", "-")
         raise UserError(explain_value(f"--{flag}", problem)) from None
 
 
@@ -92,7 +92,7 @@ def _sample_fields() -> Iterator[tuple[str, FieldInfo]]:
             yield key, field
 
 
-def _flag_of(setting: str) -> str:
+def flag_of(setting: str) -> str:
     start = next((start for start in _SPELLINGS if setting.startswith(start)), "")
     return _SPELLINGS.get(start, "") + setting.removeprefix(start)
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.rewards.builtin import _NUMBER, _expected_number, _last_boxed
+from cosmos_ray.rewards.builtin import NUMBER, expected_number, last_boxed
 
 Answer = str | Decimal
 _ANNOUNCED = re.compile(r"\banswer(?: is\b:?|\s*:)|####", re.IGNORECASE)
@@ -40,7 +40,7 @@ def _form_of(label: Any) -> tuple[Answer, Callable[[str], Answer | None]]:
     if letter := _LABEL_LETTER.fullmatch(text):
         return (letter[1] or letter[2]).upper(), _letter
     try:
-        return _expected_number(text), _number
+        return expected_number(text), _number
     except ValueError:
         return words, _words
 
@@ -48,7 +48,7 @@ def _form_of(label: Any) -> tuple[Answer, Callable[[str], Answer | None]]:
 def _final(text: str) -> str:
     text = text.rpartition("</think>")[2].partition("<think>")[0]  # a cut-off thought is no answer
     text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", _last_boxed(text) or text)
+    text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", last_boxed(text) or text)
     return _ANNOUNCED.split(text.replace("**", "").replace("\u2212", "-"))[-1].strip()
 
 
@@ -57,7 +57,7 @@ def _words(text: str) -> str | None:
 
 
 def _number(text: str) -> Decimal | None:
-    found = re.search(rf"(?<![\w.]){_NUMBER}(?:[eE][+-]?\d{{1,3}})?", re.sub("[$€£]", "", text))
+    found = re.search(rf"(?<![\w.]){NUMBER}(?:[eE][+-]?\d{{1,3}})?", re.sub("[$€£]", "", text))
     return Decimal(found[0].replace(",", "")) if found else None
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from cosmos_ray.rewards.countdown import countdown
 
 # A minus after a digit or bracket subtracts; commas must separate thousands.
-_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_MARKED = re.compile(rf"####[\s*]*(?P<sign>-(?=\$))?\$?\s?(?P<number>(?>{_NUMBER}))(?!/\d)")
+NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_MARKED = re.compile(rf"####[\s*]*(?P<sign>-(?=\$))?\$?\s?(?P<number>(?>{NUMBER}))(?!/\d)")
 # A sign, currency or unit may stand around an answer; `(7)`, `7-` and `#DIV/0!` are not guessed at.
 _ANSWER = re.compile(
-    rf"\+?(?P<sign>-(?=[$€£]))?[$€£]?\s?(?P<number>{_NUMBER}(?:[eE][+-]?\d+)?)"
+    rf"\+?(?P<sign>-(?=[$€£]))?[$€£]?\s?(?P<number>{NUMBER}(?:[eE][+-]?\d+)?)"
     r"(?:\s?[%€]|\s[^\W\d]+)?\.?"
 )
 _THINK_THEN_ANSWER = r"\A\s*<think>.*?</think>\s*<answer>.*?</answer>\s*\Z"
@@ -20,21 +20,21 @@ _THINK_THEN_ANSWER = r"\A\s*<think>.*?</think>\s*<answer>.*?</answer>\s*\Z"
 
 def gsm8k(completion: str, reference: Any) -> float:
     """The number after the first `####` is the answer."""
-    expected, marked = _expected_number(reference), _MARKED.search(completion)
+    expected, marked = expected_number(reference), _MARKED.search(completion)
     return float(marked is not None and _signed(marked) == expected)
 
 
 def last_number(completion: str, reference: Any) -> float:
     """The last number in the completion is the answer."""
-    expected, numbers = _expected_number(reference), re.findall(_NUMBER, completion)
+    expected, numbers = expected_number(reference), re.findall(NUMBER, completion)
     return float(bool(numbers) and _value(numbers[-1]) == expected)
 
 
 def math(completion: str, reference: Any) -> float:
     """The last `\\boxed{}`, or else the last number, equals the answer as mathematics."""
     expected = _expected_latex(reference)
-    numbers = re.findall(rf"{_NUMBER}(?:/\d+)?", completion)
-    if not (answer := _last_boxed(completion) or "".join(numbers[-1:])):
+    numbers = re.findall(rf"{NUMBER}(?:/\d+)?", completion)
+    if not (answer := last_boxed(completion) or "".join(numbers[-1:])):
         return 0.0
     from math_verify import LatexExtractionConfig, parse, verify
 
@@ -77,7 +77,7 @@ BUILTIN: dict[str, Callable[..., float]] = {
 }
 
 
-def _expected_number(reference: Any) -> Decimal:
+def expected_number(reference: Any) -> Decimal:
     if isinstance(reference, int | float):
         return Decimal(str(reference))
     found = _ANSWER.fullmatch(str(reference).rpartition("####")[2].replace("\u2212", "-").strip())
@@ -92,7 +92,7 @@ def _expected_number(reference: Any) -> Decimal:
 def _expected_latex(reference: Any) -> str:
     if isinstance(reference, float):
         return f"{Decimal(str(reference)):f}"  # LaTeX would read 1e-05 with Euler's number
-    if boxed := _last_boxed(str(reference)):
+    if boxed := last_boxed(str(reference)):
         return boxed
     latex = str(reference).rpartition("####")[2].strip().strip("$")
     if re.search(r"[A-Za-z]{3,}\s+[A-Za-z]{2,}\b", re.sub(r"\\text\w*\{.*?\}|\\\w+", "0", latex)):
@@ -108,7 +108,7 @@ def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", ""))
 
 
-def _last_boxed(text: str) -> str | None:
+def last_boxed(text: str) -> str | None:
     _, found, rest = text.rpartition("\\boxed{")
     depth = 1
     for end, character in enumerate(rest if found else ""):

@@ -38,6 +38,13 @@ def error_sample():
     return sample_for(ERROR_CASE, "error", num_steps=ERROR_STEPS, **stock)
 
 
+def full_vae(pipeline):
+    """Wan2.2's shape, where the peer's script has a tiny one."""
+    config = {key: value for key, value in pipeline.vae.config.items() if key[0] != "_"}
+    with torch.device(pipeline.device):
+        return AutoencoderKLWan(**config | WAN).bfloat16()
+
+
 def run_the_peer(folder):
     """Also saves its weights, and its latents in both precisions."""
     pipeline, fields = peer.pipeline(), error_sample()
@@ -52,9 +59,7 @@ def run_the_peer(folder):
         ).video[0].cpu()  # fmt: skip
 
     stock = {"seconds": seconds, "bfloat16": latents()}
-    small, config = pipeline.vae, dict(pipeline.vae.config)
-    with torch.device(pipeline.device):
-        pipeline.vae = AutoencoderKLWan.from_config(config | WAN).bfloat16()
+    small, pipeline.vae = pipeline.vae, full_vae(pipeline)
     pipeline.save_pretrained(folder / "model", max_shard_size="5GB")
     pipeline.vae = small
     pipeline.transformer.float()

@@ -100,9 +100,10 @@ def test_a_rerun_redoes_only_what_changed_or_is_incomplete(run, tmp_path, cosmos
     Image.fromarray(footage(1, 64, 48, seed=1)[0]).save(tmp_path / "a.png")
     (run.out / "cut/sample_outputs.json").write_text('{"status": "succ')
     (run.out / "lost/vision.jpg").unlink()
-    samples["field"] = SMALL | {"num_frames": 5}
+    samples |= {"field": SMALL | {"num_frames": 5}, "same": PICTURE | {"extra": {"note": 1}}}
     assert run(samples) == dict.fromkeys(samples, "success") | {"same": "kept"}
     assert not (run.out / "field/vision.jpg").exists()
+    assert result_in(run.out / "same")["args"]["extra"] == {"note": 1}
 
     one, copy = {"same": PICTURE}, shutil.copytree(cosmos3("nano"), tmp_path / "copy")
     assert run(one, "--max-num-seqs", "4", model=copy) == {"same": "kept"}

@@ -16,10 +16,10 @@ from cosmos_ray.storage import Place, locate, names_in
 _PARTS = ("transformer", "vae", "sound_tokenizer", "text_tokenizer", "vision_encoder", "scheduler")
 _OF_A_MODEL = (".safetensors", ".json", ".jinja")
 _OF_THE_GENERATOR = {"backend", "sampler", "vae_tiling", "diffusion_cache"}
-# What these hold counts, not where it lies: each Ray job unpacks its files somewhere else.
+# What a file holds counts, not where it lies: each Ray job unpacks its files somewhere else.
 _PLACES: dict[str, Any] = {hint: {"control_path"} for hint in HINTS} | dict.fromkeys(
     (
-        *("output_dir", "defaults_file", "prompt_path", "negative_prompt_file"),
+        *("extra", "output_dir", "defaults_file", "prompt_path", "negative_prompt_file"),
         *("vision_path", "sound_path", "action_path"),
     ),
     True,

@@ -22,6 +22,7 @@ _MADE = re.compile(
 
 
 def is_finished(job: Job) -> bool:
+    """If so, its records are brought up to date with what has no effect on it, such as `extra`."""
     folder = locate(job.sample.output_dir)
     try:
         result = json.loads((folder / RESULT).read_bytes())
@@ -29,7 +30,14 @@ def is_finished(job: Job) -> bool:
         same = (result["status"], result["fingerprint"]) == ("success", job.fingerprint)
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return False
-    return same and files <= set(names_in(folder))
+    if not (same and files <= set(names_in(folder))):
+        return False
+    if result.get("args") != (args := job.sample.model_dump(mode="json")):
+        for output in result["outputs"]:
+            output["files"] = [str(folder / Path(name).name) for name in output["files"]]
+        _write_json(folder / ARGUMENTS, args)
+        _write_json(folder / RESULT, result | {"args": args})
+    return True
 
 
 def write_result(
@@ -38,7 +46,11 @@ def write_result(
     why = {"message": failure.message, "stack_trace": failure.stack_trace} if failure else {}
     result = {"args": args, "status": status, "message": "", "stack_trace": "", "outputs": []}
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / RESULT, json.dumps(result | why | more, indent=2, default=str) + "\n")
+    _write_json(folder / RESULT, result | why | more)
+
+
+def _write_json(file: Place, value: Any) -> None:
+    write_atomically(file, json.dumps(value, indent=2, default=str) + "\n")
 
 
 class Record:
@@ -55,7 +67,7 @@ class Record:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / RESULT).unlink(missing_ok=True)
         self._clear()
-        write_atomically(self.folder / ARGUMENTS, json.dumps(self._args, indent=2) + "\n")
+        _write_json(self.folder / ARGUMENTS, self._args)
         local = self.folder if isinstance(self.folder, Path) else Path(self._scratch.name)
         copies = {}
         for role, source in self.job.sample.inputs.items():

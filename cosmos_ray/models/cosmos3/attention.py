@@ -14,7 +14,7 @@ from cosmos_ray.models.cosmos3.towers import Heads
 Keys = tuple[Tensor, Tensor]  # and values
 
 # cuDNN's kernel is the fastest, but it is built anew for every pair of lengths.
-CUDNN_FROM_TOKENS = 2048
+CUDNN_FROM_TOKENS = 512
 _FUSED = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
 

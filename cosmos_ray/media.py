@@ -80,7 +80,7 @@ def picture_stream(video: Any) -> Any:
     stream = video.streams.video[0]
     if stream.codec_context is None:
         raise ValueError("FFmpeg has no decoder for it. Convert it to H.264")
-    _check_size(stream.width, stream.height)
+    _check_size(stream.codec_context.width, stream.codec_context.height)
     return stream
 
 

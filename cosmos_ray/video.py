@@ -71,8 +71,9 @@ def write_video(
     crf = max(51 * (10 - quality) // 10, 1)  # 0 is lossless, a profile that browsers lack
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as out:
         stream = out.add_stream("libx264", rate, options={"crf": str(crf)})
-        stream.height, stream.width = (side + side % 2 for side in frames.shape[1:3])
-        stream.pix_fmt, codec = "yuv420p", stream.codec_context
+        codec = stream.codec_context
+        codec.height, codec.width = (side + side % 2 for side in frames.shape[1:3])
+        codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
         audio = _sound_packets(out, sound, len(frames) / rate) if sound else []
@@ -165,5 +166,5 @@ def _sound_packets(out: Any, sound: Sound, seconds: Fraction) -> list[Any]:
     frame.sample_rate, frame.time_base, frame.pts = sound.rate, Fraction(1, sound.rate), 0
     rate = sound.rate if sound.rate in av.Codec("aac", "w").audio_rates else 48_000
     stream = out.add_stream("aac", rate, layout=frame.layout.name)
-    stream.bit_rate = 128_000 * len(wave)  # at its default, the encoder distorts even plain tones
+    stream.codec_context.bit_rate = 128_000 * len(wave)  # its default distorts even plain tones
     return [*stream.encode(frame), *stream.encode()]

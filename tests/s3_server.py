@@ -5,8 +5,10 @@ import select
 import socket
 import socketserver
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from cosmos_ray.storage import files_in, locate
 from cosmos_ray.storage.copies import copy_out
@@ -58,6 +60,16 @@ class S3Server(ExitStack):
 
         wait_for(answers, "S3")
         return self
+
+    def run(self, code):
+        """Python with this module's names, where the server can be reached."""
+        prelude = "from pathlib import Path; from tests.s3_server import *; "
+        subprocess.run(
+            [*self._inside, sys.executable, "-c", prelude + code],
+            env=os.environ | self.variables | {"COSMOS_RAY_STORAGE_TIMEOUT_S": "60"},
+            cwd=Path(__file__).parents[1],
+            check=True,
+        )
 
     cut = ExitStack.close
 

@@ -12,7 +12,8 @@ from cosmos_ray.models.cosmos3.card import Card
 GIB = 2**30
 _CONTEXT_BYTES = GIB  # CUDA's own, and the allocator's slack
 _WAN_PARAMETERS, _WAN_WIDTH = 705e6, 256  # Wan2.2's VAE, and its decoder's narrowest layer
-_DECODING_VALUES = 26  # for each pixel of a frame and each channel of that layer
+# Measured, for each pixel of a frame and each channel of that layer: of a picture, of a video.
+_DECODING_VALUES = (9, 26)
 _TILE_PIXELS = 256 * 256
 _CHARACTERS_PER_TOKEN = 3.5
 _SHAPE = ("num_hidden_layers", "hidden_size", "intermediate_size")
@@ -68,7 +69,8 @@ def estimate(card: Card, options: ModelOptions, load: Load) -> tuple[float, floa
     remembered = load.text_tokens * layers * 2 * keys
     sampling = max(load.tokens, load.text_tokens) * (6 * width + 3 * inner)
     at_once = min(load.pixels, _TILE_PIXELS) if options.vae_tiling else load.pixels
-    decoding = at_once * vae_width * _DECODING_VALUES + 9 * load.pixels * load.frames
+    decoding = at_once * vae_width * _DECODING_VALUES[load.frames > 1]
+    decoding += 9 * load.pixels * load.frames  # three copies of the result
     return weights, weights + size * (remembered + max(sampling, decoding)) + _CONTEXT_BYTES
 
 

@@ -109,7 +109,7 @@ def compare(folder):
     show(bf16_error=errors[0], peer_bf16_error=errors[1])
 
 
-def on_a_small_gpu(folder, flag="--enable-cpu-offload"):
+def on_a_small_gpu(folder, flag):
     samples = [sample_for("video-256", "warm", num_steps=2), sample_for("video-256", "video-256")]
     seconds, peak = generate(folder, "small", samples, flag, "--gpu-memory-gib", SMALL_GPU_GIB)
     show(case="video-256", flag=flag, peak_gib=peak, with_vae_s=seconds["video-256"][1])
@@ -121,4 +121,5 @@ if __name__ == "__main__":
     process.start()
     process.join()
     compare(place)
-    on_a_small_gpu(place)
+    for offload in ("--enable-cpu-offload", "--enable-layerwise-offload"):
+        on_a_small_gpu(place, offload)

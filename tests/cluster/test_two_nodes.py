@@ -74,15 +74,6 @@ def test_a_run_spans_two_nodes_and_outlives_one_and_then_both(
         s3 = stack.enter_context(S3Server(tmp_path, HEAD, on_head).start())
         variables = s3.variables | {"NO_PROXY": "*"}
 
-        def use_s3(code):
-            prelude = "from pathlib import Path; from tests.s3_server import *; "
-            subprocess.run(
-                [*on_head, sys.executable, "-c", prelude + code],
-                env=os.environ | variables | {"COSMOS_RAY_STORAGE_TIMEOUT_S": "60"},
-                cwd=support.ROOT,
-                check=True,
-            )
-
         def new_cluster():
             cluster = stack.enter_context(Cluster(variables, installed, HEAD, on_head))
             cluster.start_head(cpus=2, private=True)
@@ -96,7 +87,7 @@ def test_a_run_spans_two_nodes_and_outlives_one_and_then_both(
             overrides = [*SPREAD, f"job.output_dir={folder}"]
             return cluster.submit(project, "tiny.yaml", *overrides, **dependency)
 
-        use_s3(f"make_bucket(); upload(Path('{tiny_model}'), '{BUCKET}/model')")
+        s3.run(f"make_bucket(); upload(Path('{tiny_model}'), '{BUCKET}/model')")
         cluster = new_cluster()
         with submit(cluster, cluster.root / "on-the-head-only") as job:
             job.until("for an autoscaler or new nodes. The cluster is short of")
@@ -121,7 +112,7 @@ def test_a_run_spans_two_nodes_and_outlives_one_and_then_both(
         with submit(cluster, f"{BUCKET}/shaken") as job:
             log = job.ends("succeeded")
         assert "is locked. Waiting" in log and f"resuming from {BUCKET}/shaken" in log
-        use_s3(f"download('{BUCKET}', Path('{tmp_path}/bucket'))")
+        s3.run(f"download('{BUCKET}', Path('{tmp_path}/bucket'))")
 
     calm, shaken = tmp_path / "bucket" / "calm", tmp_path / "bucket" / "shaken"
     support.assert_same_weights(shaken, calm)

@@ -4,9 +4,12 @@ import shlex
 import pytest
 
 from cosmos_ray.algorithms import ALGORITHMS, algorithm_class
+from cosmos_ray.cli.main import main
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.validate import dotted_keys
 from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.inference.samples.schema import Sample
+from cosmos_ray.inference.settings import GenerateSettings
 from tests.support import ROOT
 
 PAGES = {
@@ -33,6 +36,23 @@ def anchors(text):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_key_is_documented(name):
     assert [k for k in dotted_keys(algorithm_class(name).recipe_type) if f"`{k}`" not in TEXT] == []
+
+
+def test_every_field_and_flag_of_generate_is_documented():
+    flags = [f"--{key.replace('_', '-')}" for key in GenerateSettings.model_fields]
+    names = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", TEXT))))
+    sections = {"--cluster", "--guardrails", "--upsampler", "--output-dir"}
+    assert {*Sample.model_fields, *flags} - names - sections == set()
+
+
+def test_every_example_of_a_sample_resolves(tmp_path):
+    examples = re.findall(r"(?s)```json\n(.*?)```", PAGES[ROOT / "docs/samples.md"])
+    examples += re.findall(r"echo '(\{.*\})'", PAGES[ROOT / "docs/generate.md"])
+    for name in ("kitchen.png", "day.mp4"):
+        (tmp_path / name).touch()
+    (tmp_path / "all.json").write_text(f"[{','.join(examples)}]")
+    words = ["-i", f"{tmp_path}/all.json", "-o", "out", "--checkpoint-path", "Cosmos3-Nano"]
+    assert len(examples) == 3 and main(["generate", *words, "--dry-run"]) == 0
 
 
 def test_every_training_command_composes():

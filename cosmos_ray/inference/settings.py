@@ -43,6 +43,12 @@ class ModelOptions(Section):
     def precision_on(self, device: str) -> Precision:
         return self.dtype or ("bfloat16" if device == "cuda" else "float32")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tuning_the_cache_asks_for_it(cls, values: dict[str, Any]) -> dict[str, Any]:
+        tuned = any(key.startswith("diffusion_cache_") for key in values)
+        return {"diffusion_cache": tuned} | values
+
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:
         for key in ("diffusion_cache", "enable_cpu_offload", "enable_layerwise_offload"):

@@ -114,6 +114,24 @@ def test_a_rerun_redoes_only_what_changed_or_is_incomplete(run, tmp_path, cosmos
     assert run(one, "--sampler", "edm", model=copy) == {"same": "success"}
 
 
+def test_a_result_outlives_its_input_and_is_never_one(run, tmp_path):
+    samples = {"a": SMALL | {"vision_path": "a.png", "num_frames": 5}}
+    run(samples)
+    (tmp_path / "a.png").unlink()
+    assert run(samples) == {"a": "kept"}
+    assert run(samples, "--skip-invalid-samples") == {"a": "skip"}
+    assert result_in(run.out / "a")["status"] == "success"
+    with pytest.raises(UserError, match="which this run may replace"):
+        run(samples | {"b": SMALL | {"vision_path": "out/a/vision.mp4"}})
+    assert run({"a": samples["a"] | {"vision_path": "other.png"}}) == {"a": "error"}
+
+
+def test_outputs_of_an_earlier_count_are_pointed_out(run):
+    run({"a": PICTURE}, "-n", "3")
+    run({"a": PICTURE}, "-n", "2", "--seed", "5", progress=(progress := Transcriber()))
+    assert "warning: left from another num_outputs: a/2" in progress.lines
+
+
 def test_an_interrupted_sample_never_looks_finished(run):
     class Interrupting(Transcriber):
         def doing(self, activity):

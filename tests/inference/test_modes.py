@@ -1,6 +1,7 @@
 """What Diffusers' pipeline cannot do, and what must not change a sample."""
 
 import json
+import shutil
 import wave
 from dataclasses import replace
 
@@ -150,6 +151,33 @@ def test_modes_without_a_pipeline_are_the_stock_transformers_arithmetic(bench, f
     expected = stock_velocity(library, job, x, 700.0)
     assert expected.std() > 0.1
     torch.testing.assert_close(row.split(found)[0], expected, rtol=0, atol=1e-4)
+
+
+def test_gradients_through_both_towers_are_the_stock_transformers(bench):
+    generator, (scene,) = bench.load([MIXED[-1]])
+    with torch.no_grad():
+        job = next(vision.make(scene, generator._studio))
+    library, row = generator._studio.parts.transformer.requires_grad_(True), job.row
+    flow, x = Cosmos3Flow(library), torch.randn(row.tracks[0].clean.numel())
+    ours = flow.velocity(x, torch.full((row.frames,), 0.7), flow.condition([row]))
+    names, weights = zip(*library.named_parameters(), strict=True)
+    found, expected = (
+        torch.autograd.grad(each.square().mean(), weights, materialize_grads=True)
+        for each in (ours, stock_velocity(library, job, x, 700.0))
+    )
+    assert expected[names.index("layers.0.self_attn.to_q.weight")].abs().max() > 1e-4
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_the_system_prompt_is_left_out_if_the_model_was_trained_so(bench):
+    (scene,) = bench.load([{}])[1]
+    assert "videos" in wording_of(scene, bench.card).system
+    bench.checkpoint = shutil.copytree(bench.checkpoint, bench.folder / "copy")
+    trained = {"model": {"config": {"vlm_config": {"use_system_prompt": False}}}}
+    (bench.checkpoint / "config.json").write_text(json.dumps(trained))
+    (fast,), (stock,) = bench.make([{}]), bench.make([{}], "--backend", "diffusers")
+    assert wording_of(scene, bench.card).system is None
+    assert gap(fast, stock) < 1e-4
 
 
 def test_an_edit_follows_its_picture_and_has_its_size(bench):

@@ -236,9 +236,18 @@ def test_a_yaml_file_cannot_expand_without_end(dry):
 
 def test_fields_without_effect_and_unvalidated_mixes_warn(dry):
     control = {"control_path": f"{URL}.mp4"}
-    rows = [{"temperature": 0.5, "num_frames": 9}, {"seg": control, "depth": control}, {"bad": 1}]
+    rows = [
+        {"temperature": 0.5, "sigma_max": 9, "num_frames": 9},
+        {"seg": control, "depth": control},
+        {"bad": 1},
+    ]
     assert len(dry(rows, "--skip-invalid-samples", "--parallelism-preset", "latency")) == 2
-    for words in ("temperature: no effect", "trained on 24 to", "single controls", "skipping"):
+    for words in (
+        "temperature, sigma_max: no effect",
+        "trained on 24 to",
+        "single controls",
+        "skipping",
+    ):
         assert words in dry.errors
 
 

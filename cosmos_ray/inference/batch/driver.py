@@ -16,11 +16,11 @@ from cosmos_ray.inference import guardrails, memory
 from cosmos_ray.inference.batch.fingerprints import Fingerprints
 from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome, Setup, Shift, Tower
 from cosmos_ray.inference.batch.plan import Plan
-from cosmos_ray.inference.batch.records import is_finished, write_result
+from cosmos_ray.inference.batch.records import RESULT, holds_a_result, is_finished, write_result
 from cosmos_ray.inference.samples.layers import validated
 from cosmos_ray.plugins import user_folders
 from cosmos_ray.progress import Progress
-from cosmos_ray.storage import write_atomically
+from cosmos_ray.storage import Place, names_in, write_atomically
 
 # Its outcomes come from a generator, which is closed to stop it.
 Runner = Callable[[Shift, Sequence[list[Job]], Progress], Any]
@@ -44,7 +44,9 @@ def run(plan: Plan, progress: Progress, runner: Runner | None = None) -> list[Ou
     with ExitStack() as stack:
         if jobs and runner is None:
             stack.enter_context(ray_session(settings.cluster, progress))
-            from cosmos_ray.inference.batch.pool import run_on_pool as runner
+            from cosmos_ray.inference.batch import pool
+
+            setup, runner = pool.with_device(setup, progress), pool.run_on_pool
         for tower in ("reasoner", "generator"):
             if not (batches := batches_for(tower, list(jobs.values()), setup)) or not runner:
                 continue
@@ -98,9 +100,18 @@ def _kept_and_left(plan: Plan, progress: Progress) -> tuple[list[Outcome], dict[
         jobs += pool.map(lambda job: replace(job, fingerprint=fingerprint(job)), plan.jobs[1:])
         again = settings.benchmark or settings.profile
         done = list(pool.map(lambda job: not again and is_finished(job), jobs))
-    pairs = list(zip(jobs, done, strict=True))
+        pairs = list(zip(jobs, done, strict=True))
+        labels, names = {job.label for job in jobs}, {j.sample.name for j, d in pairs if not d}
+        earlier = pool.map(lambda name: _results_named(name, plan.output), sorted(names))
+    if strays := [label for found in earlier for label in found if label not in labels]:
+        progress.say(f"warning: left from another num_outputs: {', '.join(strays[:10])}")
     kept = [Outcome(job.label, "kept") for job, finished in pairs if finished]
     return kept, {job.label: job for job, finished in pairs if not finished}
+
+
+def _results_named(name: str, output: Place) -> list[str]:
+    inside = names_in(output / name)
+    return [name] * (RESULT in inside) + [f"{name}/{n}" for n in inside if n.isdecimal()]
 
 
 def _skipped(plan: Plan, progress: Progress) -> Iterator[Outcome]:
@@ -111,7 +122,7 @@ def _skipped(plan: Plan, progress: Progress) -> Iterator[Outcome]:
             name = validated({"name": entry.values.get("name") or entry.name}).name
         except UserError:
             name = entry.name
-        if name not in taken:
+        if name not in taken and not holds_a_result(plan.output / name):
             write_result(plan.output / name, entry.values, "skip", Failure(message))
         yield Outcome(name, "skip", Failure(message))
 

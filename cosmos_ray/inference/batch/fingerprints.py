@@ -1,4 +1,4 @@
-"""All that a sample's result depends on, as one word: a rerun skips it only if that is the same."""
+"""All that a sample's result depends on, as hashes: a rerun skips it only if they are the same."""
 
 import json
 from functools import cache, cached_property
@@ -19,7 +19,7 @@ _OF_THE_GENERATOR = {"backend", "sampler", "vae_tiling", "diffusion_cache"}
 # What a file holds counts, not where it lies: each Ray job unpacks its files somewhere else.
 _PLACES: dict[str, Any] = {hint: {"control_path"} for hint in HINTS} | dict.fromkeys(
     (
-        *("extra", "output_dir", "defaults_file", "prompt_path", "negative_prompt_file"),
+        *("extra", "model", "output_dir", "defaults_file", "prompt_path", "negative_prompt_file"),
         *("vision_path", "sound_path", "action_path"),
     ),
     True,
@@ -30,10 +30,16 @@ class Fingerprints:
     def __init__(self, setup: Setup) -> None:
         self._setup, self.identity = setup, cache(inputs.identity)
 
-    def __call__(self, job: Job) -> str:
+    def __call__(self, job: Job) -> dict[str, str]:
+        """One for each input file, and one for all else."""
+        files = {role: self.identity(source) for role, source in job.sample.inputs.items()}
+        hashed = {role: v if v == inputs.MISSING else _hash(v) for role, v in files.items()}
+        return hashed | {"settings": _hash(self._settings(job))}
+
+    def _settings(self, job: Job) -> list[Any]:
         sample, settings = job.sample, self._setup.settings
-        parts = [self._shared, sample.model_dump(mode="json", exclude=_PLACES)]
-        parts.append({role: self.identity(source) for role, source in sample.inputs.items()})
+        fields = sample.model_dump(mode="json", exclude=_PLACES, exclude_defaults=True)
+        parts = [self._shared, fields]
         if job.tower == "generator":
             parts.append(settings.model_dump(include=_OF_THE_GENERATOR))
             tuning = [settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order]
@@ -46,7 +52,7 @@ class Fingerprints:
             parts.append(template and self.identity(template))
         if self._setup.adapted == job.tower:
             parts.append(self._adapter)
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+        return parts
 
     @cached_property
     def _shared(self) -> Any:
@@ -64,6 +70,10 @@ class Fingerprints:
         if place.is_file():
             return [_file(place), self.identity(str(place.parent / "adapter_config.json"))]
         return _files_of(place)
+
+
+def _hash(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def _files_of(folder: Place) -> dict[str, str]:

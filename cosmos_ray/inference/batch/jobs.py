@@ -42,7 +42,7 @@ class Shift:
 class Job:
     sample: Sample
     label: str  # its folder, from the output folder
-    fingerprint: str = ""
+    fingerprint: dict[str, str] = field(default_factory=dict)
     upsampled: str | None = None
 
     @property

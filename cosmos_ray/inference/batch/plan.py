@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Job, Setup
+from cosmos_ray.inference.batch.records import MADE
 from cosmos_ray.inference.samples.checks import beyond_diffusers
 from cosmos_ray.inference.samples.files import Entry, entries_in
 from cosmos_ray.inference.samples.layers import Layer, layer_of, named_file
@@ -44,7 +45,11 @@ def make_plan(
     refuse_as_output(output, "--output-dir")
     plan = Plan(_setup(settings, dry), output)
     resolve = Resolver(
-        plan.setup.card, plan.setup.embodiments, output, layer_of(flags, locate("."))
+        plan.setup.card,
+        plan.setup.embodiments,
+        output,
+        layer_of(flags, locate(".")),
+        settings.sampler,
     )
     origins: dict[str, str] = {}
     warned = defaultdict(list)
@@ -73,6 +78,7 @@ def make_plan(
     for warning, (origin, *others) in warned.items():
         progress.say(f"warning: {origin}{f' and {len(others)} more' * bool(others)}: {warning}")
     _check_adapter(plan, progress)
+    _refuse_own_outputs(plan.jobs)
     return plan
 
 
@@ -105,6 +111,18 @@ def _require_runnable(sample: Sample, setup: Setup, dry: bool) -> None:
         problems += [f"There is no file {path}." for path in local if not locate(path).is_file()]
     if problems:
         raise UserError(" ".join(problems))
+
+
+def _refuse_own_outputs(jobs: Sequence[Job]) -> None:
+    folders = {job.sample.output_dir for job in jobs}
+    for job in jobs:
+        for path in job.sample.inputs.values():
+            folder, _, name = path.rpartition("/")
+            if folder in folders and MADE.fullmatch(name):
+                raise UserError(
+                    f"{job.label} reads {path}, which this run may replace. Make it in a run of "
+                    "its own, and give this one another name or output folder."
+                )
 
 
 def _check_adapter(plan: Plan, progress: Progress) -> None:

@@ -13,6 +13,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -23,7 +24,7 @@ from ray.util.queue import Queue
 from cosmos_ray.cluster.actors import cause_of_death
 from cosmos_ray.cluster.placement import can_grow, choose_device, live_nodes
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.batch.jobs import Job, Outcome, Shift
+from cosmos_ray.inference.batch.jobs import Job, Outcome, Setup, Shift
 from cosmos_ray.inference.batch.replica import Replica
 from cosmos_ray.inference.batch.roster import MAX_DEATHS, Roster
 from cosmos_ray.progress import Progress
@@ -31,6 +32,14 @@ from cosmos_ray.storage import locate, write_atomically
 from cosmos_ray.storage.s3_client import PATIENCE
 
 POLL_S = 0.2
+ROUND_BATCHES = 4096  # Ray Data holds them all in the object store
+
+
+def with_device(setup: Setup, progress: Progress) -> Setup:
+    """Chosen once, so that a run that loses its GPUs waits for others."""
+    device = choose_device(setup.settings.cluster, progress, "--device cuda")
+    cluster = setup.settings.cluster.model_copy(update={"device": device})
+    return replace(setup, settings=setup.settings.model_copy(update={"cluster": cluster}))
 
 
 def run_on_pool(
@@ -62,8 +71,8 @@ class _Round:
         self._feeder = threading.Thread(target=self._feed, daemon=True)
 
     def start(self, probe: str) -> None:
-        device = choose_device(self._cluster, self._progress, "--device cuda")
-        self._resource, batches = "GPU" if device == "cuda" else "CPU", self._roster.waiting()
+        device, batches = self._cluster.device, self._roster.waiting()[:ROUND_BATCHES]
+        self._resource = "GPU" if device == "cuda" else "CPU"
         offers = [int(node["Resources"].get(self._resource, 0)) for node in live_nodes().values()]
         nodes, asked = sum(map(bool, offers)), self._shift.setup.settings.dp_replicate_size
         if not can_grow() and sum(offers) < max(asked, 1):

@@ -12,13 +12,15 @@ from typing import Any
 from cosmos_ray.inference import inputs
 from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.guardrails import Verdict
+from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.storage import Place, locate, names_in, write_atomically
 from cosmos_ray.storage.copies import move_in
 
 ARGUMENTS, RESULT = "sample_args.json", "sample_outputs.json"
-_MADE = re.compile(
+MADE = re.compile(
     r"(vision|control_[a-z]+)\.(jpg|mp4)|reasoner_text\.txt|latents\.safetensors|metrics\.json"
 )
+_UNREADABLE = (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError)
 
 
 def is_finished(job: Job) -> bool:
@@ -27,8 +29,13 @@ def is_finished(job: Job) -> bool:
     try:
         result = json.loads((folder / RESULT).read_bytes())
         files = {Path(name).name for output in result["outputs"] for name in output["files"]}
-        same = (result["status"], result["fingerprint"]) == ("success", job.fingerprint)
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        read, before = Sample.model_validate(result["args"]).inputs, result["fingerprint"]
+        # A file that has only gone, perhaps with its disk, is no reason to lose the result.
+        gone = [role for role, path in read.items() if path == job.sample.inputs.get(role)]
+        gone = [role for role in gone if job.fingerprint[role] == inputs.MISSING]
+        now = job.fingerprint | {role: before[role] for role in gone}
+        same = (result["status"], before) == ("success", now)
+    except _UNREADABLE:
         return False
     if not (same and files <= set(names_in(folder))):
         return False
@@ -38,6 +45,13 @@ def is_finished(job: Job) -> bool:
         _write_json(folder / ARGUMENTS, args)
         _write_json(folder / RESULT, result | {"args": args})
     return True
+
+
+def holds_a_result(folder: Place) -> bool:
+    try:
+        return bool(json.loads((folder / RESULT).read_bytes())["outputs"])
+    except _UNREADABLE:
+        return False
 
 
 def write_result(
@@ -112,7 +126,5 @@ class Record:
         write_result(self.folder, self._args, status, failure, **self.notes, **more)
 
     def _clear(self) -> None:
-        read = self.job.sample.inputs.values()
-        for file in (self.folder / name for name in names_in(self.folder) if _MADE.fullmatch(name)):
-            if str(file) not in read:
-                file.unlink(missing_ok=True)
+        for name in filter(MADE.fullmatch, names_in(self.folder)):
+            (self.folder / name).unlink(missing_ok=True)

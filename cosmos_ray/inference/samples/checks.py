@@ -69,6 +69,8 @@ def _of_action(sample: Sample, card: Card) -> Iterator[str]:
     if sample.model_mode == "forward_dynamics":
         if not sample.action_path:
             yield "action_path: forward_dynamics needs it."
+        if sample.action_chunk_size < 4:
+            yield "action_chunk_size: frames are generated four at a time."
     elif not sample.raw_action_dim:
         yield f"raw_action_dim: {sample.domain_name} has no fixed width, so give one."
 
@@ -81,6 +83,8 @@ def _of_transfer(sample: Sample) -> Iterator[str]:
         if hint.weight == 0 or hint.weight != next(iter(sample.hints.values())).weight:
             yield f"{name}.weight: controls weigh the same. Set their strength by control_guidance."
     chunk = whole_latents(sample.num_video_frames_per_chunk)
+    if chunk == 1 and sample.model_mode in VIDEO_MODES:
+        yield "num_video_frames_per_chunk: a chunk has 5 frames or more."
     for key in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
         if getattr(sample, key) and whole_latents(getattr(sample, key)) >= chunk:
             yield f"{key}: it leaves nothing of num_video_frames_per_chunk to generate."
@@ -95,11 +99,17 @@ def cautions(
     written: Iterable[str],
     card: Card,
     embodiments: Mapping[str, Embodiment],
+    sampler: str,
 ) -> Iterator[str]:
     """`written` are the keys in its file: a flag may be meant for the other samples."""
     mode = "transfer" if sample.hints else sample.model_mode
     used = {key for group in sample.groups for key in group.model_fields}
-    used -= {"shift"} if card.sigmas else set()
+    used -= {"shift"} if card.sigmas or sampler == "edm" else set()
+    used -= {"sigma_max"} if sampler != "edm" else set()
+    used -= {"resolution"} if mode == "image2image" and not sample.width else set()
+    if sample.hints and all(hint.control_path for hint in sample.hints.values()):
+        shown = sample.show_input or sample.num_first_chunk_conditional_frames
+        used -= set() if shown else {"vision_path"}
     used -= {"num_frames"} if sample.hints and sample.num_frames != 1 else set()  # see max_frames
     used -= set() if sample.do_sample else {"temperature", "top_k", "top_p"}
     if unused := [key for key in written if key not in used and not asked.is_default(key)]:
@@ -108,6 +118,8 @@ def cautions(
         yield "weight: no effect on a single control. Set its strength by control_guidance."
     if len(sample.hints) > 1 or (sample.wsm and sample.num_first_chunk_conditional_frames):
         yield "Only single controls are validated, and wsm only without given first frames."
+    if mode in ACTION_MODES and sample.action_chunk_size % 4:
+        yield "action_chunk_size: the video has frames only for a multiple of 4 actions."
     if mode in ACTION_MODES and card.embodiments and sample.domain_name not in card.embodiments:
         yield f"This checkpoint was trained on {', '.join(card.embodiments)}, not on this domain."
     if mode in ACTION_MODES and (body := embodiments.get(str(sample.domain_name))):

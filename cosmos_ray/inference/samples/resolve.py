@@ -35,6 +35,7 @@ class Resolver:
     embodiments: Mapping[str, Embodiment]
     output: Place
     flags: Layer
+    sampler: str
 
     def __call__(self, entry: Entry) -> tuple[list[Sample], list[str]]:
         """One sample for each output, and warnings."""
@@ -52,7 +53,9 @@ class Resolver:
         sample = sample.model_copy(update=self._derived(sample))
         if problems := list(refusals(sample, asked, self.card)):
             raise UserError(" ".join(problems))
-        warnings = list(cautions(sample, asked, own.keys(), self.card, self.embodiments))
+        warnings = list(
+            cautions(sample, asked, own.keys(), self.card, self.embodiments, self.sampler)
+        )
         return self._outputs(sample), warnings
 
     def _defaults(self, asked: Sample) -> Layer:

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cosmos_ray.models.cosmos3.towers import Heads
-
-Keys = tuple[Tensor, Tensor]  # and values
+from cosmos_ray.models.cosmos3.towers import Heads, Keys
 
 # cuDNN's kernel is the fastest, but it is built anew for every pair of lengths.
 CUDNN_FROM_TOKENS = 512

@@ -107,6 +107,11 @@ def read_card(source: ModelSource) -> Card:
         transformer = _SHARED | _PUBLISHED["nano"] | {"action_gen": False} | transformer
         transformer["sound_gen"] &= bool(config("sound_tokenizer/config.json"))
     pipeline = config(MODULAR_INDEX) | config(PIPELINE_INDEX)
+    trained: Any = config("config.json")
+    for key in ("model", "config", "vlm_config", "use_system_prompt"):
+        trained = trained.get(key) if isinstance(trained, dict) else None
+    if isinstance(trained, bool):  # Cosmos-Framework follows this, where the two disagree
+        pipeline["default_use_system_prompt"] = trained
     fixed = (scheduler.get("fixed_step_sampler_config") or {}).get("t_list")
     negative = config(NEGATIVE_PROMPT)
     return Card(

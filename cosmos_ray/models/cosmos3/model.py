@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosmos_ray.models.cosmos3.attention import Keys, attend, kernels_for
+from cosmos_ray.models.cosmos3.attention import attend, kernels_for
 from cosmos_ray.models.cosmos3.layout import as_latents, as_tokens, grid, positions
-from cosmos_ray.models.cosmos3.towers import Heads, Rope, Tower
+from cosmos_ray.models.cosmos3.towers import Keys, Rope, Tower
 from cosmos_ray.protocols.flow import FlowRow, Track, flat
 
 Texts = Mapping[tuple[int, ...], list[Keys]]  # by token ids, then by layer
@@ -29,7 +29,7 @@ class Condition:
 
 
 class Cosmos3Flow:
-    """`library` is a `Cosmos3OmniTransformer`. Gradients flow wherever they are enabled."""
+    """`library` is a `Cosmos3OmniTransformer`, with any adapter already in it. Gradients flow."""
 
     def __init__(self, library: Any) -> None:
         self.library, self._patch = library, library.config.latent_patch_size
@@ -44,20 +44,18 @@ class Cosmos3Flow:
         keys: dict[tuple[int, ...], list[Keys]] = {text: [] for text in texts}
         if not (lengths := list(map(len, keys))):
             return keys
-
-        def attend_and_keep(heads: Heads) -> Tensor:
-            shown = heads.key if heads.shown_key is None else heads.shown_key
-            rows = zip(keys.values(), shown.split(lengths), heads.value.split(lengths), strict=True)
-            for own, key, value in rows:
-                own.append((key.clone(), value.clone()))  # so that each can be dropped alone
-            return attend(heads, lengths)
-
         table = self.library.embed_tokens
         ids = torch.tensor([token for text in keys for token in text], device=table.weight.device)
         hidden = table(ids).to(self._weight.device)
         places = torch.cat([torch.arange(length) for length in lengths]).expand(3, -1)
         with kernels_for(hidden, longest=0):
-            self.text(hidden, self._rope(places), lambda _: attend_and_keep)
+            _, layers = self.text(
+                hidden, self._rope(places), lambda _: partial(attend, lengths=lengths)
+            )
+        while layers:
+            pieces = (states.split(lengths) for states in layers.pop(0))
+            for own, key, value in zip(keys.values(), *pieces, strict=True):
+                own.append((key.clone(), value.clone()))  # so that each can be dropped alone
         return keys
 
     def condition(self, rows: Sequence[FlowRow], texts: Texts | None = None) -> Condition:
@@ -87,7 +85,7 @@ class Cosmos3Flow:
 
         hidden = self._embed(x, t, condition)
         with kernels_for(hidden, max(condition.lengths)):
-            hidden = self.generator(hidden, condition.rope, attend_at)
+            hidden, _ = self.generator(hidden, condition.rope, attend_at)
         return self._head(self.library.norm_moe_gen(hidden), condition)
 
     def shortcut(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:

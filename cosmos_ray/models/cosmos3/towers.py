@@ -23,6 +23,7 @@ class Heads(NamedTuple):
 
 
 Attend = Callable[[Heads], Tensor]
+Keys = tuple[Tensor, Tensor]  # and values
 
 
 def project(block: "Block", hidden: Tensor, cos: Tensor, sin: Tensor) -> Heads:
@@ -49,6 +50,7 @@ class Block(nn.Module):
 
     def __init__(self, layer: Any, text: bool) -> None:
         super().__init__()
+        self._text = text
         attention, suffix = layer.self_attn, "" if text else "_moe_gen"
         self.norm = getattr(layer, f"input_layernorm{suffix}")
         self.q = attention.to_q if text else attention.add_q_proj
@@ -62,9 +64,14 @@ class Block(nn.Module):
         self.mlp = getattr(layer, f"mlp{suffix}")
         self.halves: tuple[Callable[..., Heads], Callable[..., Tensor]] = (project, finish)
 
-    def forward(self, hidden: Tensor, rope: Rope, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, rope: Rope, attend: Attend) -> tuple[Tensor, Keys | None]:
+        """The text tower's also returns what the generator attends to."""
         before, after = self.halves
-        return after(self, hidden, attend(before(self, hidden, *rope)))
+        heads = before(self, hidden, *rope)
+        shown = heads.key if heads.shown_key is None else heads.shown_key
+        keys, attended = (shown, heads.value) if self._text else None, attend(heads)
+        del heads, shown  # the MLP needs the room
+        return after(self, hidden, attended), keys
 
 
 class Tower:
@@ -73,7 +80,11 @@ class Tower:
         # Offloading puts a walk here that brings each block to the card in its turn.
         self.walk: Callable[[Sequence[Block]], Iterator[Block]] = iter
 
-    def __call__(self, hidden: Tensor, rope: Rope, attend: Callable[[int], Attend]) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, rope: Rope, attend: Callable[[int], Attend]
+    ) -> tuple[Tensor, list[Keys]]:
+        shown = []
         for depth, block in enumerate(self.walk(self.blocks)):
-            hidden = block(hidden, rope, attend(depth))
-        return hidden
+            hidden, keys = block(hidden, rope, attend(depth))
+            shown += [keys] if keys else []
+        return hidden, shown

@@ -51,12 +51,16 @@ def exit_code(outcomes: Sequence[Outcome], keep_going: bool) -> int:
 def show(plan: Plan, progress: Progress) -> None:
     from cosmos_ray.inference import memory
     from cosmos_ray.inference.batch.driver import batches_for, loads_of
+    from cosmos_ray.inference.samples.layers import named_file
 
     setup, settings = plan.setup, plan.setup.settings
     for _, message in plan.invalid:
         progress.say(f"skipping {message}")
     if setup.card.guessed:
-        progress.say(f"{setup.card.source.path} was not fetched: its defaults follow its name.")
+        path = setup.card.source.path
+        progress.say(f"{path} is no local folder, and was not fetched: defaults follow its name.")
+    for name in (name for name in settings.guardrails.blocklist if "://" not in name):
+        named_file(name, "--guardrail-blocklist")
     if setup.guarded and settings.guardrails.uses_nvidia and not find_spec("cosmos_guardrail"):
         progress.say("warning: a run needs `pip install '.[guardrail]'`, or --no-guardrails.")
     if loads := loads_of(batches_for("generator", plan.jobs, setup)):

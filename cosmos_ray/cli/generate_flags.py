@@ -55,7 +55,7 @@ def add_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         group = parser.add_argument_group(title)
         for key, field in section.model_fields.items():
             _add_field(group, flag_of(place + key), f"setting.{place}{key}", field)
-    group = parser.add_argument_group("for every sample, over its file (docs/generate.md)")
+    group = parser.add_argument_group("for every sample, over its file (docs/samples.md)")
     for key, field in _sample_fields():
         _add_field(group, key, f"sample.{key}", field, *["-n"] * (key == "num_outputs"))
     for key in (*_FIXED, "pickle_file", "tensors_file"):

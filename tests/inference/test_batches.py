@@ -87,6 +87,7 @@ def test_each_mode_writes_its_files(run):
     assert wam["args"] == json.loads((run.out / "wam/sample_args.json").read_text())
     assert wam["outputs"][0]["files"] == [str(run.out / "wam/vision.mp4")]
     assert np.shape(wam["outputs"][0]["content"]["action"]) == (16, 9)
+    assert (wam["made_by"]["backend"], wam["made_by"]["dtype"]) == ("fast", "float32")
     assert wam["action_space"]["channels"][:3] == ["x", "y", "z"]
     assert json.loads(wam["prompt"])["resolution"] == {"H": 256, "W": 320}
     text = (run.out / "answer/reasoner_text.txt").read_bytes().decode()
@@ -196,6 +197,19 @@ def test_guardrails_come_before_and_after_and_are_recorded(run, tmp_path):
         **{name: [("blocklist", "prompt", False)] for name in ("rude", "asks")},
     }
     assert not list(run.out.glob("[lra]*/*.[jmt][px]*"))
+
+
+def test_no_other_field_carries_text_past_the_guardrails(run, tmp_path):
+    (tmp_path / "words.txt").write_text("red car\n")
+    others = {
+        "template": {"resolution_template": "A red car"},
+        "system": {"system_prompt": "A red car"},
+        "drawn": {"negative_prompt": "A red car", "guidance": 0},
+        "shunned": {"negative_prompt": "A red car"},
+    }
+    samples = {name: PICTURE | fields for name, fields in others.items()}
+    statuses = run(samples, "--guardrail-blocklist", tmp_path / "words.txt")
+    assert statuses == dict.fromkeys(others, "error") | {"shunned": "success"}
 
 
 def test_guardrails_are_on_unless_the_checkpoint_or_the_user_says_no(run, tmp_path, cosmos3):

@@ -61,9 +61,9 @@ def picked(sample, keys):
         ),
         (WAM | {"model_mode": "policy"}, "Cosmos3-Nano", ("wam", 30, 1, 10, None, None, 17, 24)),
         (
-            {"vision_path": f"{URL}.png", "resolution": 256},
+            {"vision_path": f"{URL}.png", "domain_name": "", "native_prompt_upsampling": False},
             "Cosmos3-Super-Image2Video-4Step",
-            ("image2video", 4, 1, 10, 320, 192, 189, 24),
+            ("image2video", 4, 1, 10, 832, 480, 189, 24),
         ),
         (
             {"wsm": {"control_path": f"{URL}.mp4"}},
@@ -100,6 +100,11 @@ def test_flags_win_over_the_file_and_the_file_over_its_defaults(dry, tmp_path):
     keys = "num_steps guidance fps seed shift emphasize_control_in_prompt extra"
     assert picked(sample, keys) == (7, 3, 12, 9, 5, False, {"a": 1, "b": 2})
     assert picked(sample["edge"], "control_path preset_edge_threshold") == (f"{URL}.mp4", "low")
+
+
+def test_a_flag_for_the_shape_wins_over_a_size_in_the_file(dry):
+    (sample,) = dry({"width": 64, "height": 48}, "--resolution", "256", "--aspect-ratio", "9,16")
+    assert picked(sample, "width height") == (192, 320)
 
 
 def test_the_checkpoint_gives_the_negative_prompt_unless_something_replaces_it(dry, tmp_path):

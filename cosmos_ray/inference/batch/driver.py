@@ -1,11 +1,14 @@
 """Run a plan: skip what is finished, ask the reasoner first and the generator next, and report."""
 
 import json
+import signal
 import statistics
+import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +47,7 @@ def run(plan: Plan, progress: Progress, runner: Runner | None = None) -> list[Ou
     with ExitStack() as stack:
         if jobs and runner is None:
             stack.enter_context(ray_session(settings.cluster, progress))
+            stack.enter_context(_tidy_on_sigterm())
             from cosmos_ray.inference.batch import pool
 
             setup, runner = pool.with_device(setup, progress), pool.run_on_pool
@@ -85,6 +89,19 @@ def batches_for(tower: Tower, jobs: Sequence[Job], setup: Setup) -> list[list[Jo
 
 def loads_of(batches: Sequence[list[Job]]) -> tuple[memory.Load, ...]:
     return tuple({memory.load_of([job.sample for job in batch]) for batch in batches})
+
+
+@contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Ray's own handler prints a stack, as if for a crash."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _shift(setup: Setup, tower: Tower, batches: list[list[Job]]) -> Shift:

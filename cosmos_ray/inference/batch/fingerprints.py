@@ -8,14 +8,13 @@ from typing import Any
 import xxhash
 
 from cosmos_ray.inference import guardrails, inputs
-from cosmos_ray.inference.batch.jobs import Job, Setup
+from cosmos_ray.inference.batch.jobs import OF_THE_GENERATOR, Job, Setup
 from cosmos_ray.inference.samples.schema import HINTS
 from cosmos_ray.models.source import is_local, sampled_digest
 from cosmos_ray.storage import Place, locate, names_in
 
 _PARTS = ("transformer", "vae", "sound_tokenizer", "text_tokenizer", "vision_encoder", "scheduler")
 _OF_A_MODEL = (".safetensors", ".json", ".jinja")
-_OF_THE_GENERATOR = {"backend", "sampler", "vae_tiling", "diffusion_cache"}
 # What a file holds counts, not where it lies: each Ray job unpacks its files somewhere else.
 _PLACES: dict[str, Any] = {hint: {"control_path"} for hint in HINTS} | dict.fromkeys(
     (
@@ -41,9 +40,7 @@ class Fingerprints:
         fields = sample.model_dump(mode="json", exclude=_PLACES, exclude_defaults=True)
         parts = [self._shared, fields]
         if job.tower == "generator":
-            parts.append(settings.model_dump(include=_OF_THE_GENERATOR))
-            tuning = [settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order]
-            parts += tuning * settings.diffusion_cache
+            parts.append(settings.model_dump(include=OF_THE_GENERATOR))
         else:
             parts.append(settings.max_model_len)
         if sample.prompt_upsampling:

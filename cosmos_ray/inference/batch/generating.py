@@ -36,9 +36,13 @@ class Generating:
             request = request_for(draft_of(scene), upsampler)
             caption = cleaned(ask_endpoint(request, upsampler, sampling))
         if caption:
-            self._guard.text(record, caption, "prompt")
             scene = replace(scene, sample=sample.model_copy(update={"prompt": caption}))
-        record.notes["prompt"] = wording_of(scene, self._setup.card).prompt
+        words = wording_of(scene, self._setup.card)
+        record.notes["prompt"] = words.prompt
+        if caption or sample.duration_template or sample.resolution_template:
+            self._guard.text(record, words.prompt, "prompt")
+        if sample.guidance < 1:  # which draws towards the negative prompt
+            self._guard.text(record, words.negative, "prompt")
         return scene
 
     def compute(self, prepared: Sequence[Scene], on_step: Callable[..., None]) -> list[Result]:

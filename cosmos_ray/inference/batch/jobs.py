@@ -2,8 +2,9 @@
 
 import traceback
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+from cosmos_ray import __version__
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.memory import Load
 from cosmos_ray.inference.samples.schema import Sample
@@ -13,6 +14,13 @@ from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.embodiments import Embodiment
 
 Tower = Literal["reasoner", "generator"]
+OF_THE_GENERATOR = {
+    "backend",
+    "sampler",
+    "vae_tiling",
+    "diffusion_cache",
+}  # they change its results
+OF_THE_GENERATOR |= {"diffusion_cache_thresh", "diffusion_cache_residual_order"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,14 @@ class Setup:
 
     def adapter_of(self, tower: Tower) -> str | None:
         return self.settings.adapter_path if self.adapted == tower else None
+
+    def describe(self, tower: Tower, device: str) -> dict[str, Any]:
+        """What someone needs, beside the sample, to make a result again."""
+        source, settings = self.card.source, self.settings
+        model = {"checkpoint_path": source.path, "revision": source.revision}
+        model |= {"adapter_path": self.adapter_of(tower), "dtype": settings.precision_on(device)}
+        chosen = settings.model_dump(include=OF_THE_GENERATOR) if tower == "generator" else {}
+        return model | chosen | {"device": device, "cosmos_ray": __version__}
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -73,7 +74,7 @@ class Record:
         self.verdicts: list[Verdict] = []
         self.notes: dict[str, Any] = {}  # go into the result
         self._args = job.sample.model_dump(mode="json")
-        self._scratch = TemporaryDirectory(prefix="cosmos-ray-")
+        self._cleanup = ExitStack()
         self._files: list[str] = []
 
     def begin(self) -> dict[str, str]:
@@ -82,8 +83,7 @@ class Record:
         (self.folder / RESULT).unlink(missing_ok=True)
         self._clear()
         _write_json(self.folder / ARGUMENTS, self._args)
-        local = self.folder if isinstance(self.folder, Path) else Path(self._scratch.name)
-        copies = {}
+        local, copies = self._local, {}
         for role, source in self.job.sample.inputs.items():
             name = f"inputs/{role}{inputs.suffix_of(source)[:8]}"
             key = f"{role}.control_path" if role in self.job.sample.hints else f"{role}_path"
@@ -95,9 +95,8 @@ class Record:
     @contextmanager
     def writing(self, name: str, listed: bool = True) -> Iterator[Path]:
         """A local path to write, which takes that name once it is whole."""
-        local = self.folder if isinstance(self.folder, Path) else Path(self._scratch.name)
         try:
-            yield (draft := local / f".draft-{name}")
+            yield (draft := self._local / f".draft-{name}")
             move_in(draft, self.folder / name)
         finally:
             draft.unlink(missing_ok=True)
@@ -116,7 +115,13 @@ class Record:
         return Outcome(self.job.label, "error", failure)
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        self._cleanup.close()
+
+    @cached_property
+    def _local(self) -> Path:
+        if isinstance(self.folder, Path):
+            return self.folder
+        return Path(self._cleanup.enter_context(TemporaryDirectory(prefix="cosmos-ray-")))
 
     def _write(self, status: str, failure: Failure | None, **more: Any) -> None:
         more |= {

@@ -23,7 +23,7 @@ class Worker:
     def __init__(self, shift: Shift, device: torch.device, progress: Progress) -> None:
         self._settings, self._device, self._progress = shift.setup.settings, device, progress
         self._timings: dict[str, list[float]] = defaultdict(list)
-        self._told_at = 0.0
+        self._told_at, self._made_by = 0.0, shift.setup.describe(shift.tower, device.type)
         progress.doing(f"loading the {shift.tower} of {shift.setup.card.source.path}")
         self._guard = Guard(shift.setup, device)
         self._stage = self._load(shift)
@@ -62,6 +62,7 @@ class Worker:
         return Generating(setup, device, self._guard)
 
     def _prepare(self, record: Record) -> Any:
+        record.notes["made_by"] = self._made_by
         files, sample = record.begin(), record.job.sample
         for text in (sample.prompt, sample.system_prompt):
             self._guard.text(record, text, "prompt")

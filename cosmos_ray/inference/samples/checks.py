@@ -109,7 +109,10 @@ def cautions(
     used -= {"resolution"} if mode == "image2image" and not sample.width else set()
     if sample.hints and all(hint.control_path for hint in sample.hints.values()):
         shown = sample.show_input or sample.num_first_chunk_conditional_frames
-        used -= set() if shown else {"vision_path"}
+        if sample.vision_path and not shown:
+            yield "vision_path: the model sees it only with num_first_chunk_conditional_frames."
+    if not sample.prompt.strip() and mode not in ACTION_MODES:
+        yield "There is no prompt."
     used -= {"num_frames"} if sample.hints and sample.num_frames != 1 else set()  # see max_frames
     used -= set() if sample.do_sample else {"temperature", "top_k", "top_p"}
     if unused := [key for key in written if key not in used and not asked.is_default(key)]:

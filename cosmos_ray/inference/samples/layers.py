@@ -28,6 +28,8 @@ _REFUSED = {
 def layer_of(values: Mapping[str, Any], folder: Place) -> Layer:
     """Without nulls, with paths that hold from anywhere, and with prompt files read."""
     layer = _tidy(values, folder)
+    if layer.pop("native_prompt_upsampling", False) is True:  # in Cosmos-Framework's resolved files
+        layer["prompt_upsampling"] = True
     for key in layer.keys() & _REFUSED:
         raise UserError(f"{key} is refused: {_REFUSED[key]}. Use prompt, vision_path and so on.")
     for key, target in _TEXT_FILES.items():
@@ -65,7 +67,11 @@ def _tidy(values: Mapping[str, Any], folder: Place) -> Layer:
     for written, value in values.items():
         key = re.sub(r"[-\s]+", "_", str(written).strip().lower())
         is_path = key.endswith(("_path", "_file"))
-        if value is None or (value == "" and is_path) or (value is False and key in HINTS):
+        if (
+            value is None
+            or (value == "" and (is_path or key == "domain_name"))
+            or (value is False and key in HINTS)
+        ):
             continue
         if key in layer:
             raise UserError(f"{key} is given twice.")

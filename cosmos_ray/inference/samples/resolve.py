@@ -46,6 +46,8 @@ class Resolver:
             if others:
                 raise UserError(f"defaults_file: {path} holds more than one object.")
             given = merged(layer_of(first.values, first.folder), given)
+        if self.flags.keys() & {"resolution", "aspect_ratio"}:  # or the file's size would win
+            given |= {side: self.flags.get(side) for side in ("width", "height")}
         asked = validated(given)
         asked = asked.model_copy(update={"model_mode": asked.model_mode or _mode_of(asked)})
         given |= {"model_mode": asked.model_mode}
@@ -62,16 +64,17 @@ class Resolver:
         mode, card = asked.model_mode, self.card
         if mode == "reasoner":
             return {"video_fps": card.media.get("fps") or 2.0}
-        tier = asked.resolution or ("480" if card.is_edge else "720")
+        tier = asked.resolution or card.tier
         defaults = {"fps": None if asked.hints else 24} | _BY_MODE.get(mode, {})
         if mode not in ACTION_MODES:
             defaults["resolution"] = tier
         if len(asked.hints) == 1:
-            defaults |= _BY_ONLY_HINT[next(iter(asked.hints))]
+            defaults |= {"shift": 10.0} | _BY_ONLY_HINT[next(iter(asked.hints))]
         elif mode in VIDEO_MODES and not asked.hints:
             defaults["num_frames"] = 121 if card.is_edge else 189
             if asked.vision_path:
-                defaults["condition_frame_indexes_vision"] = (0, 1)[: 1 + (mode == "video2video")]
+                source = _kind_of(asked.vision_path) or str(mode).partition("2")[0]
+                defaults["condition_frame_indexes_vision"] = (0, 1) if source == "video" else (0,)
         if asked.defaults_file:  # it takes the place of all but what no sample can do without
             defaults["shift"] = TIERS[str(asked.image_size) if mode in ACTION_MODES else tier].shift
         elif mode in VIDEO_MODES and not card.sigmas:
@@ -127,13 +130,14 @@ class Resolver:
         ]
 
 
+def _kind_of(path: str) -> str | None:
+    suffix = inputs.suffix_of(path)
+    return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
+
+
 def _mode_of(sample: Sample) -> str:
-    source = "text"
-    if sample.vision_path:
-        suffix = inputs.suffix_of(sample.vision_path)
-        if suffix not in IMAGE_SUFFIXES + VIDEO_SUFFIXES:
-            raise UserError("vision_path: its ending tells no picture or video. Set model_mode.")
-        source = "image" if suffix in IMAGE_SUFFIXES else "video"
+    if not (source := _kind_of(sample.vision_path) if sample.vision_path else "text"):
+        raise UserError("vision_path: its ending tells no picture or video. Set model_mode.")
     if sample.num_frames == 1:
         return "text2image" if source == "text" else "image2image"
     return f"{source}2video"

@@ -52,7 +52,7 @@ def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
 
 
 def _inside_the_output(name: str) -> str:
-    parts = name.split("/")
+    parts = (name := name.strip()).split("/")
     if {"", ".", ".."} & set(parts) or re.search(r"[\x00-\x1f\\]", name):
         raise ValueError(f"{name!r} cannot name a folder inside the output folder")
     if max(len(part.encode()) for part in parts) > 255 or name == "benchmark.json":

@@ -45,6 +45,7 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
     "super": dict(zip(_SIZES, (64, 5120, 25600, 64), strict=True)) | {"sound_gen": True},
     "nano": dict(zip(_SIZES, (36, 4096, 12288, 32), strict=True)) | {"sound_gen": True},
 }
+_DISTILLED_TIERS = {"super-text2image-4step": "768", "super-image2video-4step": "480"}
 _FOUR_STEPS = (1.0, 0.9375, 5 / 6, 0.625)
 
 
@@ -65,6 +66,13 @@ class Card:
     @property
     def is_edge(self) -> bool:
         return self.transformer.get("hidden_act") == "relu2"
+
+    @property
+    def tier(self) -> str:
+        """Its usual resolution."""
+        name = self.source.path.lower()
+        own = (tier for ending, tier in _DISTILLED_TIERS.items() if name.endswith(ending))
+        return next(own, "480" if self.is_edge else "720")
 
     @property
     def guardrails(self) -> bool:
@@ -101,6 +109,8 @@ def read_card(source: ModelSource) -> Card:
     transformer, scheduler = config("transformer/config.json"), config(SMALL_FILES[3])
     if not transformer and not config("config.json"):
         raise _no_checkpoint(source, folder)
+    if config("config.json").get("_class_name") == "Cosmos3OmniTransformer":
+        raise UserError(f"{KEY}: {source.path} is only the transformer. Name the folder above it.")
     if transformer.get("_class_name", "Cosmos3OmniTransformer") != "Cosmos3OmniTransformer":
         raise UserError(f"{KEY}: {source.path} is a {transformer['_class_name']}, not Cosmos3.")
     if transformer:

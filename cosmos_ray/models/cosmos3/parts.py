@@ -68,8 +68,8 @@ class Parts:
         model_files(source, [f"{part}/{name}" for name in names], KEY)
         if missing := [name for name in names if not (folder / part / name).is_file()]:
             raise UserError(
-                f"{KEY}: {source.path} has no {part}/{missing[0]}. Weights are read from "
-                "safetensors only."
+                f"{KEY}: {source.path} has no {part}/{missing[0]}. Weights are read only "
+                "from safetensors of that name, without a variant such as .fp16."
             )
         try:
             model, report = kind.from_pretrained(

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.version import __version__
 
 if TYPE_CHECKING:
     from cosmos_ray.controller.loop import RunResult
 
-__all__ = ["RunError", "UserError", "train", "train_func"]
-__version__ = "0.1.0"
+__all__ = ["RunError", "UserError", "__version__", "train", "train_func"]
 
 # Read when their libraries are imported. Hub kernels would be fetched mid-run, and fail offline.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")

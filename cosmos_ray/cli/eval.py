@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from cosmos_ray.cli import generate
-from cosmos_ray.cli.generate_flags import flag_of, add_flags, sample_flags, settings_from
+from cosmos_ray.cli.generate_flags import add_flags, flag_of, sample_flags, settings_from
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console, Progress
 

@@ -50,7 +50,7 @@ def exit_code(outcomes: Sequence[Outcome], keep_going: bool) -> int:
 
 def show(plan: Plan, progress: Progress) -> None:
     from cosmos_ray.inference import memory
-    from cosmos_ray.inference.batch.driver import batches_for, loads_of
+    from cosmos_ray.inference.batch.batching import batches_for, loads_of
     from cosmos_ray.inference.samples.layers import named_file
 
     setup, settings = plan.setup, plan.setup.settings

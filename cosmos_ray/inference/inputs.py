@@ -92,7 +92,7 @@ def identity(source: str) -> str:
         if isinstance(place, Path):
             return checksum(place) if place.is_file() else MISSING
         status = place.stat()
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return MISSING
     return f"{status.st_size}:{status.version}" if status.is_file else MISSING
 

@@ -45,10 +45,8 @@ def load_of(batch: Sequence[Sample]) -> Load:
         length = sample.num_frames or 1
         if sample.hints:
             length = whole_latents(sample.num_video_frames_per_chunk)
-        guided, seen = (
-            sample.guidance != 1,
-            len(sample.hints) + (sample.model_mode == "image2image"),
-        )
+        guided = sample.guidance != 1
+        seen = len(sample.hints) + (sample.model_mode == "image2image")
         tracks = (1 + guided) * (1 + seen) + bool(sample.hints and sample.control_guidance != 1)
         tokens += tracks * (length // 4 + 1) * -(-area // 32**2)
         text += len(sample.prompt) + guided * len(sample.negative_prompt or "")

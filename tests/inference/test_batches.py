@@ -12,6 +12,7 @@ from PIL import Image
 from cosmos_ray.cli.generate import exit_code
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch import driver
+from cosmos_ray.inference.batch.batching import batches_for
 from cosmos_ray.inference.reasoner import Answer, Reasoner
 from cosmos_ray.storage import files_in, locate
 from cosmos_ray.video import read_frames, write_video
@@ -257,7 +258,7 @@ def test_batches_keep_to_their_limits(run):
         ("--max-num-seqs", "4", "--max-model-len", "18"): [3, 2, 1],  # a picture has 2 x 3 tokens
     }.items():
         plan = tiny.plan_of(*run.words(samples, *flags))
-        assert list(map(len, driver.batches_for("generator", plan.jobs, plan.setup))) == sizes
+        assert list(map(len, batches_for("generator", plan.jobs, plan.setup))) == sizes
 
 
 def test_the_model_the_samples_and_the_results_may_be_on_s3(run, s3, tmp_path, cosmos3):

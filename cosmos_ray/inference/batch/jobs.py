@@ -4,7 +4,6 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from cosmos_ray import __version__
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.memory import Load
 from cosmos_ray.inference.samples.schema import Sample
@@ -12,6 +11,7 @@ from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.inference.upsampling import is_upsampled
 from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.embodiments import Embodiment
+from cosmos_ray.version import __version__
 
 Tower = Literal["reasoner", "generator"]
 OF_THE_GENERATOR = {

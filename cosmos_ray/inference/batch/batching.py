@@ -1,0 +1,33 @@
+"""Which samples share a pass, and what their replicas must hold."""
+
+from collections.abc import Sequence
+
+from cosmos_ray.inference import memory
+from cosmos_ray.inference.batch.jobs import Job, Setup, Shift, Tower
+from cosmos_ray.plugins import user_folders
+
+_BATCH = {"reasoner": 64, "generator": 1}
+
+
+def batches_for(tower: Tower, jobs: Sequence[Job], setup: Setup) -> list[list[Job]]:
+    settings, batches, tokens = setup.settings, list[list[Job]](), 0
+    upsamples = tower == "reasoner" and not settings.upsampler.endpoint_url
+    limit = settings.max_model_len if tower == "generator" else None
+    for job in (j for j in jobs if j.tower == tower or (upsamples and j.awaits_upsampling)):
+        own = memory.load_of([job.sample]).tokens if limit else 0
+        full = batches and len(batches[-1]) == (settings.max_num_seqs or _BATCH[tower])
+        if not batches or full or (limit and tokens + own > limit):
+            batches.append([])
+            tokens = 0
+        batches[-1].append(job)
+        tokens += own
+    return batches
+
+
+def loads_of(batches: Sequence[list[Job]]) -> tuple[memory.Load, ...]:
+    return tuple({memory.load_of([job.sample for job in batch]) for batch in batches})
+
+
+def shift_for(setup: Setup, tower: Tower, batches: list[list[Job]]) -> Shift:
+    loads = loads_of(batches) if tower == "generator" else ()
+    return Shift(setup, tower, max(map(len, batches)), loads, tuple(user_folders()))

@@ -190,6 +190,7 @@ def test_a_picture_is_still_unless_it_is_animated(tmp_path, kind, count, expecte
     assert (numbers(footage), footage.fps, footage.frames.shape[1:]) == (expected, fps, (4, 6, 3))
 
 
+@pytest.mark.slow  # a new server takes 15 s over its first file
 def test_files_are_read_from_s3(tmp_path, s3):
     (locate(BUCKET) / "a.mp4").upload(counter(tmp_path / "a.mp4"))
     (locate(BUCKET) / "a.wav").upload(write_sound(tmp_path / "a.wav", tones([440], 8000), 8000))

@@ -192,6 +192,7 @@ def test_identity_follows_content_alone(tmp_path, server):
     assert (identity(server.url), server.seen) == (server.url, [])
 
 
+@pytest.mark.slow  # a new server takes 15 s over its first file
 def test_files_on_s3(tmp_path, s3):
     source, identities = f"{BUCKET}/set/a.json", []
     assert identity(source) == "missing"

@@ -284,7 +284,7 @@ def test_an_endpoint_that_is_down_is_named(upsample, capsys):
         ("--api-token s3creté", b"", "ASCII"),
         ("--input absent", b"", "no file"),
         ("--input x", b" \n", "empty"),
-        ("--input x", b"ok\ncaf\xe9", "line 2: not utf-8 text. Save the file as UTF-8\n"),
+        ("--input x", b"ok\ncaf\xe9", "line 2: not utf-8 text. Save the file as UTF-8.\n"),
         ("--input x", "ok".encode("utf-16-le"), "not plain text"),
         ("--output x", b"", "is a file"),
         ("--mode image2video", b"", "needs --image-url"),

@@ -4,9 +4,14 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import Protocol, Self
 
 MAX_SILENCE_S = 20.0
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
 class Progress(Protocol):

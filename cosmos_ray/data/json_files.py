@@ -41,7 +41,7 @@ def parse_json(source: str, origin: str) -> Any:
         raise _bad_json(origin, error) from None
 
 
-def read_document(path: Place, encoding: str) -> Any:
+def read_document(path: Place, encoding: str | None) -> Any:
     """A file that is one value, of no more than a row's size."""
     cursor = _Cursor(path, encoding)
     value = cursor.value()
@@ -53,7 +53,7 @@ def read_document(path: Place, encoding: str) -> Any:
 class _Cursor:
     """A window on a file for Python's own decoder: ijson has no line numbers and refuses NaN."""
 
-    def __init__(self, path: Place, encoding: str) -> None:
+    def __init__(self, path: Place, encoding: str | None) -> None:
         self.path, self.line, self.passed = path, 1, 0  # characters, but for punctuation
         self._chunks = text.chunks(path, encoding)
         self._text, self._at = "", 0

@@ -9,7 +9,7 @@ from cosmos_ray.data.manifest import MANIFEST
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.samples.files import Entry
 from cosmos_ray.inference.samples.layers import named_file
-from cosmos_ray.progress import Progress
+from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.protocols.batch import Example, as_turns, text_of
 from cosmos_ray.storage import locate
 
@@ -31,8 +31,8 @@ def labelled_entries(path: str, progress: Progress) -> list[Entry]:
         for row, each in enumerate(examples)
     ]
     if moved := [each.origin for each in examples if _shows_media_late(each)]:
-        more = f" and {len(moved) - 1} more" * (len(moved) > 1)
-        progress.say(f"warning: {moved[0]}{more}: the image or video is moved before the text.")
+        where = first_and_more(moved)
+        progress.say(f"warning: {where}: the image or video is moved before the text.")
     return entries
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference import inputs
 from cosmos_ray.inference.batch.jobs import Job
+from cosmos_ray.inference.batch.records import name_of_copy
 from cosmos_ray.inference.samples.layers import GOLDEN_PATHS, named_file
 from cosmos_ray.inference.samples.schema import ACTION_MODES, Sample
+from cosmos_ray.progress import first_and_more
 from cosmos_ray.storage import Place, locate, names_in
 from cosmos_ray.video import read_frames
 
@@ -30,7 +32,7 @@ def cautions(jobs: Sequence[Job]) -> Iterator[str]:
             lacking.append(job.label)
     for names, text in ((lacking, "no reference or label for"), (missing, "no reference file")):
         if names:
-            yield f"there is {text} {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
+            yield f"there is {text} {first_and_more(names)}"
 
 
 def paired_frames(sample: Sample, folder: Place) -> Pair | None:
@@ -38,8 +40,7 @@ def paired_frames(sample: Sample, folder: Place) -> Pair | None:
     if not (source := (golden := sample.extra.get("golden_vision_path"))):
         if sample.model_mode not in ("forward_dynamics", "wam"):
             return None
-        suffix = inputs.suffix_of(str(sample.vision_path))[:8]
-        key, source = "vision_path", str(folder / f"inputs/vision{suffix}")
+        key, source = "vision_path", str(folder / name_of_copy("vision", str(sample.vision_path)))
     name = "vision.jpg" if "vision.jpg" in names_in(folder) else "vision.mp4"
     made = read_frames(str(folder / name), "the result", sample.num_frames if acts else None).frames
     with _readable(source, key) as path:

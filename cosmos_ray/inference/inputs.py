@@ -18,12 +18,12 @@ from cosmos_ray.data.json_files import read_document
 from cosmos_ray.errors import UserError
 from cosmos_ray.storage import Place, checksum, locate
 from cosmos_ray.storage.s3 import S3Path
+from cosmos_ray.storage.s3_client import PASSING_STATUSES
 
 MAX_DOWNLOAD_BYTES = 2**32
 CONNECT_TIMEOUT_S, READ_TIMEOUT_S, DEADLINE_S = 10.0, 60.0, 900.0  # the last is for all attempts
 ATTEMPTS, FIRST_PAUSE_S, LONGEST_PAUSE_S = 4, 0.5, 30.0
 MISSING = "missing"
-_PASSING = (408, 429, 500, 502, 503, 504)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -124,12 +124,11 @@ def read_actions(path: str, origin: str) -> np.ndarray:
 def _document(path: str, origin: str) -> Any:
     place = locate(path, origin)
     try:
-        return read_document(place, "utf-8")
+        return read_document(place, None)
     except OSError as error:
         raise UserError(f"{origin}: cannot read {path}: {error.strerror or error}") from None
     except UserError as error:  # some of whose remedies are for training data
-        message = re.sub(r", or set data\.encoding .*", ".", str(error))
-        message = re.sub(r"Shorten the row, .*", "Split the file.", message)
+        message = re.sub(r"Shorten the row, .*", "Split the file.", str(error))
         raise UserError(f"{origin}: {message}") from None
 
 
@@ -191,7 +190,7 @@ def _download_once(url: str, draft: Path, deadline: float) -> None:
             if (status := response.status_code) != 200:
                 asked = response.headers.get("Retry-After", "")
                 pause_s = float(asked) if asked.isdecimal() else 0.0
-                raise _Failed(f"the server answered {status}", status in _PASSING, pause_s)
+                raise _Failed(f"the server answered {status}", status in PASSING_STATUSES, pause_s)
             declared = response.raw.length_remaining or 0
             # Unlike `iter_content`, this returns what has come, so a trickle meets the deadline.
             while chunk := response.raw.read1(2**20, decode_content=True):

@@ -14,7 +14,7 @@ from cosmos_ray.processes import environment
 
 PATIENCE = "COSMOS_RAY_STORAGE_TIMEOUT_S"  # a variable, so that actors and their children have it
 LEAST_PATIENCE_S, LONGEST_PAUSE_S = 3.0, 3.0
-_PASSING = (408, 429, 500, 502, 503, 504)
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _unproven = threading.Event()
 
 
@@ -39,7 +39,7 @@ class _Outage:
     def __call__(
         self, response: Any, caught_exception: Exception | None, attempts: int, **context: Any
     ) -> float | None:
-        if response and response[0].status_code not in _PASSING:
+        if response and response[0].status_code not in PASSING_STATUSES:
             self._since, self._told = None, False
             _unproven.clear()
             return None

@@ -28,6 +28,7 @@ from cosmos_ray.inference.upsampling.endpoint import MAX_REPLY_BYTES, Endpoint
 from cosmos_ray.inference.upsampling.settings import TOKEN_VARIABLE
 from cosmos_ray.media import read_image
 from cosmos_ray.protocols.batch import text_of
+from tests import cosmos3 as tiny
 from tests.services import free_ports
 
 DRAFT = Draft("a $5 kite {fps}", "text2video", 832, 480, "16,9", 24, 189)
@@ -305,3 +306,19 @@ def test_upsampling_imports_no_heavy_library():
     code = "import sys, cosmos_ray.inference.upsampling.prompt_file; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "ray", "transformers"} & set(loaded)
+
+
+@pytest.mark.runs
+def test_generate_is_conditioned_on_the_endpoints_caption(server, cosmos3, tmp_path):
+    size = {"width": 32, "height": 32, "num_frames": 1, "num_steps": 2, "seed": 1}
+    asking = size | {"name": "asking", "prompt": "fly it", "prompt_upsampling": True}
+    file = tiny.write_samples(
+        tmp_path / "s.jsonl", asking, size | {"name": "given", "prompt": CAPTION}
+    )
+    words = ("-i", file, "-o", tmp_path, "--checkpoint-path", cosmos3("nano"))
+    assert set(tiny.run(*words, "--upsampler-endpoint-url", server.url).values()) == {"success"}
+    (body,) = server.bodies
+    assert "fly it" in body["messages"][0]["content"] and body["seed"] == 3407
+    assert json.loads(tiny.result_in(tmp_path / "asking")["prompt"])["context"] == "a kite"
+    made, given = ((tmp_path / name / "vision.jpg").read_bytes() for name in ("asking", "given"))
+    assert made == given

@@ -10,6 +10,7 @@ import xxhash
 from cosmos_ray.inference import guardrails, inputs
 from cosmos_ray.inference.batch.jobs import OF_THE_GENERATOR, Job, Setup
 from cosmos_ray.inference.samples.schema import HINTS
+from cosmos_ray.models.adapter_files import CONFIG
 from cosmos_ray.models.source import is_local, sampled_digest
 from cosmos_ray.storage import Place, locate, names_in
 
@@ -65,7 +66,7 @@ class Fingerprints:
     def _adapter(self) -> Any:
         place = locate(str(self._setup.settings.adapter_path))
         if place.is_file():
-            return [_file(place), self.identity(str(place.parent / "adapter_config.json"))]
+            return [_file(place), self.identity(str(place.parent / CONFIG))]
         return _files_of(place)
 
 

@@ -18,7 +18,7 @@ from cosmos_ray.models.cosmos3.card import guess_card, read_card, source_of
 from cosmos_ray.models.cosmos3.embodiments import PUBLISHED, declared
 from cosmos_ray.models.cosmos3.lora import adapter_file, is_for_reasoner
 from cosmos_ray.models.source import is_local
-from cosmos_ray.progress import Progress
+from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.workdir import refuse_as_output
 
@@ -75,8 +75,8 @@ def make_plan(
         more = len(plan.invalid) - _ERRORS_SHOWN
         lines = [message for _, message in plan.invalid[:_ERRORS_SHOWN]]
         raise UserError("\n".join(lines + [f"And {more} more."] * (more > 0)))
-    for warning, (origin, *others) in warned.items():
-        progress.say(f"warning: {origin}{f' and {len(others)} more' * bool(others)}: {warning}")
+    for warning, where in warned.items():
+        progress.say(f"warning: {first_and_more(where)}: {warning}")
     _check_adapter(plan, progress)
     _refuse_own_outputs(plan.jobs)
     return plan

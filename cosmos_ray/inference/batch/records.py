@@ -48,6 +48,10 @@ def is_finished(job: Job) -> bool:
     return True
 
 
+def name_of_copy(role: str, source: str) -> str:
+    return f"inputs/{role}{inputs.suffix_of(source)[:8]}"
+
+
 def holds_a_result(folder: Place) -> bool:
     try:
         return bool(json.loads((folder / RESULT).read_bytes())["outputs"])
@@ -85,7 +89,7 @@ class Record:
         _write_json(self.folder / ARGUMENTS, self._args)
         local, copies = self._local, {}
         for role, source in self.job.sample.inputs.items():
-            name = f"inputs/{role}{inputs.suffix_of(source)[:8]}"
+            name = name_of_copy(role, source)
             key = f"{role}.control_path" if role in self.job.sample.hints else f"{role}_path"
             copies[role] = str(inputs.fetch(source, local / name, key))
             if local != self.folder:

@@ -14,7 +14,7 @@ from cosmos_ray.inference import memory
 from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome, Shift
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard, Stage
-from cosmos_ray.progress import Progress
+from cosmos_ray.progress import Progress, first_and_more
 
 _TELLING_S = 1.0  # between reports of steps, each of which waits for the driver's node
 
@@ -83,7 +83,7 @@ class Worker:
 
     def _compute(self, ready: dict[Record, Any]) -> list[Any]:
         first, settings = next(iter(ready)), self._settings
-        label = first.job.label + f" and {len(ready) - 1} more" * (len(ready) > 1)
+        label = first_and_more([record.job.label for record in ready])
 
         def once() -> list[Any]:
             self._progress.doing(f"{label}: starting")

@@ -13,6 +13,7 @@ from cosmos_ray.config.sections import MediaSettings, ModelSource
 from cosmos_ray.config.validate import validate
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download, download_file
+from cosmos_ray.models import adapter_files
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.copies import mirror
 
@@ -31,7 +32,7 @@ _SMALL_FILES = (
     *(f"{name}_config.json" for name in ("generation", "processor", "preprocessor")),
     *("video_preprocessor_config.json", WEIGHT_INDEX, MEDIA_RECORD, PIPELINE_INDEX),
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", MEDIA_RECORD)
+_ADAPTER_FILES = (adapter_files.CONFIG, adapter_files.WEIGHTS, MEDIA_RECORD)
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
 
 
@@ -49,7 +50,7 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
         return _download(model, weights, key)
     place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)
     if not (folder / "config.json").is_file():
-        adapter = (place / "adapter_config.json").is_file()
+        adapter = (place / adapter_files.CONFIG).is_file()
         adapter_key = "--adapter-path" if key.startswith("--") else "rl.adapters.path"
         raise UserError(
             f"{key}: {place} is not a model's folder: it has no config.json."

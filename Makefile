@@ -15,6 +15,7 @@ install: .venv/.installed-$(EXTRAS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[$(EXTRAS)]'
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps openpi-client==0.1.2  # it asks for NumPy 1
 	touch $@
 
 tools: install .venv/tools/bin/weed

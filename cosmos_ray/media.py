@@ -97,8 +97,8 @@ def _check_size(width: int, height: int) -> None:
 def opened(part: dict[str, Any], origin: str) -> Iterator[IO[bytes]]:
     """A failure to decode, such as a ValueError raised inside, becomes a UserError."""
     try:
-        if "data" in part:
-            yield io.BytesIO(base64.b64decode(part["data"]))
+        if (data := part.get("data")) is not None:
+            yield io.BytesIO(data if isinstance(data, bytes) else base64.b64decode(data))
             return
         with locate(part["path"]).open("rb") as file:
             file.seek(part.get("offset", 0))

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,6 +45,18 @@ def read_frames(path: str, origin: str, limit: int | None = None, last: bool = F
                 frames = itertools.islice(_decoded(video, stream), None if last else limit)
                 return Footage(_stacked(frames, limit), media.frame_rate(stream))
     return Footage(np.array(media.read_image({"type": "image", "path": path}, origin))[None], None)
+
+
+def measure(data: bytes, origin: str) -> tuple[int, int]:
+    """The pixels in each frame, and the frames, of a picture or a video. Nothing is decoded."""
+    with media.opened({"type": "picture or video", "data": data}, origin) as file:
+        if _is_still(file):
+            return math.prod(Image.open(file).size), 1
+        file.seek(0)
+        with media.container(file) as video:
+            stream = media.picture_stream(video)
+            frames = sum(packet.size > 0 for packet in video.demux(stream))
+            return stream.codec_context.width * stream.codec_context.height, frames
 
 
 def read_sound(path: str, origin: str, rate: int, channels: int, samples: int) -> np.ndarray:

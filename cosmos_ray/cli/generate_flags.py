@@ -1,13 +1,13 @@
 """The flags of `generate`: one for each setting, and one for each field of a sample."""
 
 import argparse
-import json
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.errors import UserError
@@ -22,13 +22,6 @@ _SECTIONS: dict[str, tuple[str, type[BaseModel]]] = {  # by title: its place in 
     "Ray (docs/generate.md)": ("cluster.", ClusterSettings),
     "guardrails (docs/guardrails.md)": ("guardrails.", GuardrailSettings),
     "prompt upsampling (docs/upsampling.md)": ("upsampler.", UpsamplerSettings),
-}
-_SPELLINGS = {
-    "guardrails.enabled": "guardrails",
-    "guardrails.offload": "offload_guardrail_models",
-    "guardrails.": "guardrail_",
-    "upsampler.": "upsampler_",
-    "cluster.": "",
 }
 _ONE_GPU = "a replica runs on one GPU. For several replicas, use --dp-replicate-size"
 _OWN_CONFIG = "the model's config comes from the checkpoint, in Diffusers' layout"
@@ -46,33 +39,33 @@ def add_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.usage = "%(prog)s -i FILE... -o DIR --checkpoint-path MODEL [flags]"
     parser.allow_abbrev, quiet = False, argparse.SUPPRESS
     files = {"nargs": "+", "action": "extend", "metavar": "FILE", "required": required}
-    _add(parser, "input_files", "-i", **files, help="JSON, JSONL or YAML samples; or patterns")
-    _add(parser, "output_dir", "-o", required=True, metavar="DIR", help="a folder, or s3://")
+    add_flag(parser, "input_files", "-i", **files, help="JSON, JSONL or YAML samples; or patterns")
+    add_flag(parser, "output_dir", "-o", required=True, metavar="DIR", help="a folder, or s3://")
     names = "Cosmos3-Edge, -Nano or -Super; a Hub name, a folder or s3://"
-    _add(parser, "checkpoint_path", required=required, metavar="MODEL", help=names)
-    _add(parser, "dry_run", action="store_true", help="print each resolved sample, and stop")
+    add_flag(parser, "checkpoint_path", required=required, metavar="MODEL", help=names)
+    add_flag(parser, "dry_run", action="store_true", help="print each resolved sample, and stop")
     for title, (place, section) in _SECTIONS.items():
         group = parser.add_argument_group(title)
         for key, field in section.model_fields.items():
-            _add_field(group, flag_of(place + key), f"setting.{place}{key}", field)
+            add_field(group, flag_of(place + key), f"setting.{place}{key}", field)
     group = parser.add_argument_group("for every sample, over its file (docs/samples.md)")
     for key, field in _sample_fields():
-        _add_field(group, key, f"sample.{key}", field, *["-n"] * (key == "num_outputs"))
+        add_field(group, key, f"sample.{key}", field, *["-n"] * (key == "num_outputs"))
     for key in (*_FIXED, "pickle_file", "tensors_file"):
         form: Any = {"nargs": "+"} if key == "experiment_overrides" else {}
         form = {"action": argparse.BooleanOptionalAction} if key == "use_ema_weights" else form
         place = "fixed" if key in _FIXED else "sample"
-        _add(parser, key, dest=f"{place}.{key}", default=quiet, help=quiet, **form)
+        add_flag(parser, key, dest=f"{place}.{key}", default=quiet, help=quiet, **form)
 
 
 def settings_from(arguments: argparse.Namespace) -> GenerateSettings:
-    for key, value in _under("fixed", arguments).items():
+    for key, value in given_under("fixed", arguments).items():
         if str(value).lower() not in _FIXED[key][0]:
             flag = "no-" * (value is False) + key.replace("_", "-")
             raise UserError(f"--{flag} is not supported like this: {_FIXED[key][1]}.")
     named = {"checkpoint_path": arguments.checkpoint_path, "output_dir": arguments.output_dir}
     try:
-        return GenerateSettings.model_validate(_under("setting", arguments) | named)
+        return GenerateSettings.model_validate(given_under("setting", arguments) | named)
     except ValidationError as error:
         problem = error.errors()[0]
         flag = flag_of(".".join(str(part) for part in problem["loc"][:2])).replace("_", "-")
@@ -80,7 +73,7 @@ def settings_from(arguments: argparse.Namespace) -> GenerateSettings:
 
 
 def sample_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _under("sample", arguments)
+    return given_under("sample", arguments)
 
 
 def _sample_fields() -> Iterator[tuple[str, FieldInfo]]:
@@ -90,43 +83,3 @@ def _sample_fields() -> Iterator[tuple[str, FieldInfo]]:
             yield from ((f"{key}.{name}", each) for name, each in inside.items())
         elif key != "output_dir":
             yield key, field
-
-
-def flag_of(setting: str) -> str:
-    start = next((start for start in _SPELLINGS if setting.startswith(start)), "")
-    return _SPELLINGS.get(start, "") + setting.removeprefix(start)
-
-
-def _add_field(group: Any, key: str, dest: str, field: FieldInfo, *short: str) -> None:
-    """Values stay text, for the settings' own checks."""
-    kinds = set(_kinds(field.annotation))
-    form: dict[str, Any] = {"metavar": "X"}
-    if bool in kinds or False in get_args(field.annotation):
-        form = {"action": argparse.BooleanOptionalAction}
-    elif tuple in kinds:
-        form["nargs"] = "+"
-    elif field.annotation and get_origin(field.annotation) is dict:
-        form = {"metavar": "JSON", "type": json.loads}
-    if choices := [each for each in kinds if isinstance(each, str)]:
-        form["metavar"] = "|".join(sorted(choices))
-    _add(group, key, *short, dest=dest, default=argparse.SUPPRESS, help=field.description, **form)
-
-
-def _kinds(annotation: Any) -> Iterator[Any]:
-    if (origin := get_origin(annotation)) in (tuple, dict) or not get_args(annotation):
-        yield origin or annotation
-    else:
-        yield from (kind for each in get_args(annotation) for kind in _kinds(each))
-
-
-def _add(group: Any, key: str, *short: str, **options: Any) -> None:
-    group.add_argument(*short, f"--{key.replace('_', '-')}", **options)
-
-
-def _under(prefix: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for dest, value in vars(arguments).items():
-        first, *path = dest.split(".")
-        if first == prefix and path:
-            (values.setdefault(path[0], {}) if path[1:] else values)[path[-1]] = value
-    return values

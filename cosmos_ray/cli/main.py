@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from cosmos_ray import __version__
-from cosmos_ray.cli import doctor, eval, export, generate, recipes, save, train, upsample
+from cosmos_ray.cli import doctor, eval, export, generate, recipes, save, serve, train, upsample
 from cosmos_ray.errors import RunError, UserError
 
 COMMANDS = {
     "train": train,
     "generate": generate,
+    "serve": serve,
     "eval": eval,
     "recipes": recipes,
     "export": export,

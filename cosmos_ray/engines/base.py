@@ -30,6 +30,15 @@ class Engine(Protocol):
 
     def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]: ...
 
+    def add(self, key: str, request: Request, stop_ids: Set[int]) -> None:
+        """Start on a request beside the others. It goes on by `step`."""
+
+    def step(self) -> dict[str, list[int]]:
+        """The next tokens, by key. A request ends with a stop token or at `max_tokens`."""
+
+    def abort(self, key: str) -> None:
+        """Forget a request, finished or not."""
+
     def sleep(self) -> None:
         """Free the card for the trainer, until the next sync."""
 

@@ -1,7 +1,7 @@
 """Sampling with a Transformers model and its KV cache: on a CPU, or where vLLM cannot serve."""
 
 import itertools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ class TransformersEngine:
         allocate(self._model, device)
         self._weights = weights_of(self._model)
         self._missing = set(self._weights)
+        self._running: dict[str, tuple[Request, Iterator[list[Completion]]]] = {}
 
     def sleep(self) -> None:
         """The weights stay where they are."""
@@ -53,11 +54,30 @@ class TransformersEngine:
         size = max(MAX_CACHED_TOKENS // longest, 1)
         alike = [list(run) for _, run in itertools.groupby(requests, _shared_in_a_batch)]
         batches = [run[at : at + size] for run in alike for at in range(0, len(run), size)]
-        return [done for batch in batches for done in self._decode(batch, stop_ids)]
+        return [done for batch in batches for done in [*self._decode(batch, stop_ids)][-1]]
+
+    def add(self, key: str, request: Request, stop_ids: Set[int]) -> None:
+        self._running[key] = request, self._decode([request], stop_ids)
+
+    def step(self) -> dict[str, list[int]]:
+        # A model may keep a picture's positions between its calls, so those take turns.
+        shown = [key for key, (request, _) in self._running.items() if request.media]
+        tokens = {}
+        for key in [key for key in self._running if key not in shown[1:]]:
+            if completions := next(self._running[key][1], None):
+                tokens[key] = completions[0].token_ids[-1:]
+            else:
+                self.abort(key)
+        return tokens
+
+    def abort(self, key: str) -> None:
+        self._running.pop(key, None)
 
     @torch.inference_mode()
-    def _decode(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
-        """Requests that have written the same text so far share one row of the model's batch."""
+    def _decode(
+        self, requests: Sequence[Request], stop_ids: Set[int]
+    ) -> Iterator[list[Completion]]:
+        """The completions after each token. Those that are the same so far share one row."""
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
         row_of = {index: prompts.index(tuple(r.prompt_ids)) for index, r in enumerate(requests)}
         width = max(map(len, prompts))
@@ -96,6 +116,7 @@ class TransformersEngine:
                     del row_of[index]
                 else:
                     row_of[index] = branches.setdefault((row, token), len(branches))
+            yield completions
             if not branches:
                 break
             parents, last = torch.tensor(list(branches)).T
@@ -103,7 +124,6 @@ class TransformersEngine:
                 cache.reorder_cache(parents)
             tokens = last[:, None]
             visible = torch.cat([visible[parents], torch.ones_like(tokens)], dim=1)
-        return completions
 
 
 def _shared_in_a_batch(request: Request) -> object:

@@ -87,6 +87,8 @@ class VllmEngine:
 
     def sleep(self) -> None:
         if not self._asleep:
+            while self._llm.llm_engine.has_unfinished_requests():  # aborted, with a step under way
+                self._llm.llm_engine.step()
             self._llm.sleep(level=2)  # drops the weights, and the prefix cache with them
             self._asleep = True
 
@@ -109,42 +111,51 @@ class VllmEngine:
         self._asleep, self._syncs = False, self._syncs + 1
 
     def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        parameters = [
-            SamplingParams(
-                seed=request.seed,
-                max_tokens=request.sampling.max_tokens,
-                temperature=request.sampling.temperature,
-                top_p=request.sampling.top_p,
-                top_k=request.sampling.top_k,
-                repetition_penalty=request.sampling.repetition_penalty,
-                presence_penalty=request.sampling.presence_penalty,
-                logit_bias=dict(request.sampling.logit_bias) or None,
-                stop_token_ids=sorted(stop_ids),
-                logprobs=0,
-                flat_logprobs=True,
-                detokenize=False,
-                skip_clone=True,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            for request in requests
-        ]
-        # Past `LLM.generate`, which would process the media again and rewrite the prompt's ids.
         engine = self._llm.llm_engine
         finished: dict[str, Any] = {}
         gc.disable()  # decoding is bound by Python, and collections would take an eighth of it
         try:
-            for index, (request, own) in enumerate(zip(requests, parameters, strict=True)):
-                engine.add_request(
-                    str(index), engine_input(request, self._config, self._syncs), own
-                )
+            for index, request in enumerate(requests):
+                self._add(str(index), request, stop_ids, streamed=False)
             while engine.has_unfinished_requests():
                 finished |= {done.request_id: done.outputs[0] for done in engine.step()}
         finally:
             gc.enable()
         outputs = [finished[str(index)] for index in range(len(requests))]
         return [Completion(list(output.token_ids), output.logprobs.logprobs) for output in outputs]
+
+    def add(self, key: str, request: Request, stop_ids: Set[int]) -> None:
+        self._add(key, request, stop_ids, streamed=True)
+
+    def step(self) -> dict[str, list[int]]:
+        stepped = self._llm.llm_engine.step()
+        return {each.request_id: list(each.outputs[0].token_ids) for each in stepped}
+
+    def abort(self, key: str) -> None:
+        self._llm.llm_engine.abort_request([key])
+
+    def _add(self, key: str, request: Request, stop_ids: Set[int], streamed: bool) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            seed=request.seed,
+            max_tokens=request.sampling.max_tokens,
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k,
+            repetition_penalty=request.sampling.repetition_penalty,
+            presence_penalty=request.sampling.presence_penalty,
+            logit_bias=dict(request.sampling.logit_bias) or None,
+            stop_token_ids=sorted(stop_ids),
+            logprobs=None if streamed else 0,
+            flat_logprobs=True,
+            detokenize=False,
+            skip_clone=True,
+            output_kind=RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY,
+        )
+        # Past `LLM.generate`, which would process the media again and rewrite the prompt's ids.
+        prompt = engine_input(request, self._config, self._syncs)
+        self._llm.llm_engine.add_request(key, prompt, parameters)
 
 
 def _as_reported(names: Iterable[str]) -> set[str]:

@@ -53,10 +53,21 @@ class Generator:
         return (transfer if scene.controls else mode).make(scene, self._studio)
 
 
+def open_studio(
+    card: Card, options: ModelOptions, device: torch.device, adapter: str | None = None
+) -> Studio:
+    """Reads and checks what every mode needs. The transformer stays on the host."""
+    dtype = getattr(torch, options.precision_on(device.type))
+    studio = Studio(Parts(card, dtype, device, adapter, options.vae_tiling), options)
+    _ = studio.parts.tokenizer, studio.video, studio.parts.transformer  # the quickest first
+    return studio
+
+
+def generator_in(studio: Studio) -> Generator | StockGenerator:
+    return Generator(studio) if studio.options.backend == "fast" else StockGenerator(studio)
+
+
 def load_generator(
     card: Card, options: ModelOptions, device: torch.device, adapter: str | None = None
 ) -> Generator | StockGenerator:
-    dtype = getattr(torch, options.precision_on(device.type))
-    studio = Studio(Parts(card, dtype, device, adapter, options.vae_tiling), options)
-    _ = studio.parts.tokenizer, studio.video  # every mode needs them, and they fail sooner
-    return Generator(studio) if options.backend == "fast" else StockGenerator(studio)
+    return generator_in(open_studio(card, options, device, adapter))

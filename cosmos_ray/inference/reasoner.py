@@ -1,7 +1,7 @@
 """A language model, such as Cosmos3's reasoner, answers questions on text, images and video."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,45 +62,55 @@ class Reasoner:
         memory_gib: float | None = None,
     ) -> None:
         """`sequences` and `memory_gib` bound vLLM only."""
+        self._dtype = dtype
         folder = model_folder(source, weights=False, key=_CHECKPOINT)
-        source, library = pin(source, folder), empty_model(folder)
-        self._context = _context(library.config, max_model_len)
-        saved = adapter_folder(adapter, _ADAPTER) if adapter else None
-        if saved and not (saved / CONFIG).is_file():  # by the user's name for it, not its copy's
-            raise UserError(f"{_ADAPTER}: {adapter} is not a PEFT adapter: it has no {CONFIG}.")
-        weights = _weights(library, folder, saved, dtype, device)
-        media = remembered_media(saved, MediaSettings()) if saved else MediaSettings()
-        model = ModelSettings(path=source.path, revision=source.revision, media=media)
-        self._encoder = TokenEncoder(model, DataSettings(path="-"))
-        model_folder(source, key=_CHECKPOINT)  # the long download comes after the checks
-
-        self._engine: Engine
+        library = empty_model(folder)
+        self._shape, self._context = _shape(library), _context(library.config, max_model_len)
+        self.encoder, weights = _opened(pin(source, folder), folder, adapter, dtype, device)
+        self.engine: Engine
         if device.type == "cuda" and _vllm_serves(library.config):
-            self._engine = _vllm(folder, dtype, self._context, sequences, memory_gib)
+            self.engine = _vllm(folder, dtype, self._context, sequences, memory_gib)
         else:
-            self._engine = TransformersEngine(folder, dtype, device)
-        self._engine.begin_sync()
-        self._engine.load(weights)
-        self._engine.end_sync()
+            self.engine = TransformersEngine(folder, dtype, device)
+        self._load(weights)
+
+    def read(self, source: ModelSource, adapter: str | None) -> Callable[[], None]:
+        """Reads other weights into the host's memory, and returns what puts them in use."""
+        folder = model_folder(source, weights=False, key=_CHECKPOINT)
+        if _shape(empty_model(folder)) != self._shape:
+            raise UserError(f"{source.path} has another shape than the model that is loaded.")
+        encoder, lazy = _opened(source, folder, adapter, self._dtype, torch.device("cpu"))
+        weights = list(lazy)
+
+        def adopt() -> None:
+            self.encoder = encoder
+            self._load(weights)
+
+        return adopt
+
+    def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.engine.begin_sync()
+        self.engine.load(weights)
+        self.engine.end_sync()
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
         """A bad question raises before any is answered, and leaves the reasoner usable."""
         if not questions:
             return []
-        tokenizer = self._encoder.tokenizer
+        tokenizer = self.encoder.tokenizer
         stop_ids = tokenizer.stop_ids()
-        completions = self._engine.generate(list(map(self._request, questions)), stop_ids)
+        completions = self.engine.generate(list(map(self.request, questions)), stop_ids)
         bodies = [[t for t in done.token_ids if t not in stop_ids] for done in completions]
         return [
             Answer(text, cut_off=done.token_ids[-1] not in stop_ids)
             for text, done in zip(tokenizer.decode(bodies), completions, strict=True)
         ]
 
-    def _request(self, question: Question) -> Request:
+    def request(self, question: Question) -> Request:
         token = max(question.sampling.logit_bias, default=0)
-        if token >= self._encoder.tokenizer.vocab_size:
+        if token >= self.encoder.tokenizer.vocab_size:
             raise UserError(f"{question.origin}: its logit_bias names {token}, which is no token.")
-        batch = self._encoder.encode(Example(_prompt(question), {}, None, question.origin), key=0)
+        batch = self.encoder.encode(Example(_prompt(question), {}, None, question.origin), key=0)
         (fields,) = batch.fetch(batch.rows).values()
         ids, media = fields["prompt_ids"].tolist(), fields.get("media")
         if (room := self._context - len(ids)) < 1:
@@ -144,6 +154,24 @@ def _context(config: Any, asked: int | None) -> int:
     if own and asked > own:
         raise UserError(f"--max-model-len {asked} exceeds the model's context of {own}. Lower it.")
     return asked
+
+
+def _shape(library: Any) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights_of(library).items()}
+
+
+def _opened(
+    source: ModelSource, folder: Path, adapter: str | None, dtype: torch.dtype, device: torch.device
+) -> tuple[TokenEncoder, Iterator[tuple[str, Tensor]]]:
+    saved = adapter_folder(adapter, _ADAPTER) if adapter else None
+    if saved and not (saved / CONFIG).is_file():  # by the user's name for it, not its copy's
+        raise UserError(f"{_ADAPTER}: {adapter} is not a PEFT adapter: it has no {CONFIG}.")
+    weights = _weights(empty_model(folder), folder, saved, dtype, device)
+    media = remembered_media(saved, MediaSettings()) if saved else MediaSettings()
+    model = ModelSettings(path=source.path, revision=source.revision, media=media)
+    encoder = TokenEncoder(model, DataSettings(path="-"))
+    model_folder(source, key=_CHECKPOINT)  # the long download comes after the checks
+    return encoder, weights
 
 
 def _weights(

@@ -11,28 +11,28 @@ from cosmos_ray.inference.guardrails import GuardrailSettings
 from cosmos_ray.inference.upsampling import UpsamplerSettings
 
 
-def _flag(default: Any, description: str) -> Any:
+def flag(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
 class ModelOptions(Section):
     """How one replica loads and runs a checkpoint."""
 
-    adapter_path: Text | None = _flag(None, "a LoRA adapter, for the generator or the reasoner")
-    backend: Literal["fast", "diffusers"] = _flag("fast", "diffusers is the stock pipeline")
-    dtype: Precision | None = _flag(None, "default: bfloat16 on a GPU, float32 on a CPU")
-    sampler: Literal["unipc", "edm"] = _flag("unipc", "edm spaces the steps by sigma_max")
-    use_torch_compile: bool = _flag(True, "compile the blocks, on a GPU")
-    use_cuda_graphs: bool = _flag(True, "replay small samples' steps as CUDA graphs")
-    diffusion_cache: bool = _flag(False, "skip steps that change little; lossy")
-    diffusion_cache_thresh: PositiveFloat = _flag(0.35, "higher skips more")
-    diffusion_cache_residual_order: Annotated[int, Field(ge=0, le=1)] = _flag(1, "0 or 1")
-    enable_cpu_offload: bool = _flag(False, "keep the text tower off the GPU")
-    enable_layerwise_offload: bool = _flag(False, "keep only two layers on the GPU")
-    vae_tiling: bool = _flag(False, "decode in tiles, in less memory")
-    gpu_memory_gib: PositiveFloat | None = _flag(None, "use no more of each GPU, and plan for it")
-    max_num_seqs: PositiveInt | None = _flag(None, "samples in a batch; default 1, reasoner 64")
-    max_model_len: PositiveInt | None = _flag(None, "tokens in a batch, or the reasoner's context")
+    adapter_path: Text | None = flag(None, "a LoRA adapter, for the generator or the reasoner")
+    backend: Literal["fast", "diffusers"] = flag("fast", "diffusers is the stock pipeline")
+    dtype: Precision | None = flag(None, "default: bfloat16 on a GPU, float32 on a CPU")
+    sampler: Literal["unipc", "edm"] = flag("unipc", "edm spaces the steps by sigma_max")
+    use_torch_compile: bool = flag(True, "compile the blocks, on a GPU")
+    use_cuda_graphs: bool = flag(True, "replay small samples' steps as CUDA graphs")
+    diffusion_cache: bool = flag(False, "skip steps that change little; lossy")
+    diffusion_cache_thresh: PositiveFloat = flag(0.35, "higher skips more")
+    diffusion_cache_residual_order: Annotated[int, Field(ge=0, le=1)] = flag(1, "0 or 1")
+    enable_cpu_offload: bool = flag(False, "keep the text tower off the GPU")
+    enable_layerwise_offload: bool = flag(False, "keep only two layers on the GPU")
+    vae_tiling: bool = flag(False, "decode in tiles, in less memory")
+    gpu_memory_gib: PositiveFloat | None = flag(None, "use no more of each GPU, and plan for it")
+    max_num_seqs: PositiveInt | None = flag(None, "samples in a batch; default 1, reasoner 64")
+    max_model_len: PositiveInt | None = flag(None, "tokens in a batch, or the reasoner's context")
 
     @property
     def offload(self) -> Literal["none", "text", "layers"]:
@@ -58,16 +58,16 @@ class ModelOptions(Section):
 
 
 class BatchOptions(Section):
-    revision: Text | None = _flag(None, "of a checkpoint on the Hub")
-    embodiments: Text | None = _flag(None, "a JSON or YAML file that declares your own")
-    dp_replicate_size: NonNegativeInt = _flag(0, "replicas; 0 is one for each GPU, or CPU node")
-    keep_going: bool = _flag(False, "exit with 0 even if samples failed")
-    skip_invalid_samples: bool = _flag(False, "mark invalid samples as skipped, and run the rest")
-    benchmark: bool = _flag(False, "write benchmark.json, and run finished samples again")
-    warmup: NonNegativeInt = _flag(0, "untimed runs of each batch")
-    num_iterations: PositiveInt = _flag(1, "timed runs of each batch")
-    profile: bool = _flag(False, "write a Chrome trace beside each batch's first sample")
-    debug: bool = _flag(False, "show stack traces, and save each sample's latents")
+    revision: Text | None = flag(None, "of a checkpoint on the Hub")
+    embodiments: Text | None = flag(None, "a JSON or YAML file that declares your own")
+    dp_replicate_size: NonNegativeInt = flag(0, "replicas; 0 is one for each GPU, or CPU node")
+    keep_going: bool = flag(False, "exit with 0 even if samples failed")
+    skip_invalid_samples: bool = flag(False, "mark invalid samples as skipped, and run the rest")
+    benchmark: bool = flag(False, "write benchmark.json, and run finished samples again")
+    warmup: NonNegativeInt = flag(0, "untimed runs of each batch")
+    num_iterations: PositiveInt = flag(1, "timed runs of each batch")
+    profile: bool = flag(False, "write a Chrome trace beside each batch's first sample")
+    debug: bool = flag(False, "show stack traces, and save each sample's latents")
 
 
 class GenerateSettings(BatchOptions, ModelOptions):

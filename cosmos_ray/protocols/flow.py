@@ -22,6 +22,7 @@ class Track:
     fps: float
     domain: int = 0  # an action's embodiment
     width: int | None = None  # its channels in use; the others stay zero
+    lead: int = 0  # its rows that tell a robot's state, and come before the first move
 
     def free(self) -> Tensor:
         """True for each value that is generated."""

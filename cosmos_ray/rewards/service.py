@@ -24,8 +24,7 @@ from urllib3.util import Retry
 from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.errors import UserError
-from cosmos_ray.protocols.batch import Example
-from cosmos_ray.rewards.scorer import Candidates, Score, Scorer, in_batches, parse_args
+from cosmos_ray.rewards.scorer import Candidates, Score, Scorer, parse_args
 
 MAX_REPLY_BYTES = 2**20
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 8.0
@@ -78,8 +77,10 @@ class RewardService(Scorer):
 
     def score(self, groups: Sequence[Candidates]) -> list[Score]:
         deadline, scores = time.monotonic() + self._timeout_s, []
-        for batch in in_batches(groups, self.batch_size):
-            request = {"items": [_item(example, text) for example, text in batch]}
+        items = [item for group in groups for item in _items(group)]
+        for at in range(0, len(items), self.batch_size):
+            batch = items[at : at + self.batch_size]
+            request = {"items": batch, "step": groups[0].step, "max_steps": groups[0].max_steps}
             body = to_json(request, bytes_mode="base64", inf_nan_mode="null", fallback=str)
             scores += self._parse(self._post_with_retries(body, deadline), len(batch))
         return scores
@@ -163,13 +164,13 @@ class RewardService(Scorer):
         return re.sub(escapable, "***", text) if self._token else text
 
 
-def _item(example: Example, completion: str) -> dict[str, Any]:
-    return {
-        "prompt": example.prompt,
-        "completion": completion,
-        "reference": example.reference,
-        "columns": example.columns,
-    }
+def _items(group: Candidates) -> list[dict[str, Any]]:
+    example = group.example
+    row = {"prompt": example.prompt, "reference": example.reference, "columns": example.columns}
+    return [
+        row | {"completion": text, "completion_ids": ids}
+        for text, ids in zip(group.texts, group.token_ids, strict=True)
+    ]
 
 
 def _read_limited(response: requests.Response) -> bytes:

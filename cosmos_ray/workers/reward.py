@@ -36,8 +36,8 @@ _Groups = Sequence[Sequence[_Tally]]
 
 
 class RewardWorker:
-    def __init__(self, member: Member, spec: RewardSpec, max_steps: int) -> None:
-        self._settings, self._max_steps = spec.settings, max_steps
+    def __init__(self, member: Member | None, spec: RewardSpec, max_steps: int) -> None:
+        self._settings, self.max_steps = spec.settings, max_steps
         with ExitStack() as stack:
             self._processes = [
                 stack.enter_context(closing(RewardProcess(terms, spec.settings)))
@@ -103,7 +103,7 @@ class RewardWorker:
     def _candidates(self, group: Sequence[_Tally], step: int) -> Candidates:
         members = [tally.fields for tally in group]
         texts, ids = [m["text"] for m in members], [m["token_ids"].tolist() for m in members]
-        return Candidates(members[0]["example"], texts, ids, step, self._max_steps)
+        return Candidates(members[0]["example"], texts, ids, step, self.max_steps)
 
     def _count_timeout(self, tally: _Tally) -> None:
         tally.timed_out = True

@@ -258,7 +258,7 @@ def answered_in_bf16(folder, device, questions):
     reasoner = load(folder, torch.bfloat16, device, max_model_len=512, sequences=8, memory_gib=4)
     # Two calls: the second finds the first one's prompts and pictures in the caches.
     answers = texts(reasoner, *questions[:4]) + texts(reasoner, *questions[4:])
-    return type(reasoner._engine).__name__, answers
+    return type(reasoner.engine).__name__, answers
 
 
 def test_bf16_answers_are_greedy_for_stock_transformers(vlm, stock, device, image, video):

@@ -83,6 +83,7 @@ def test_the_protocol(server):
     columns = {"day": "2020-01-02", "gap": None}
     assert last.items == [
         {"prompt": "3+4=", "completion": "c", "reference": "7", "columns": columns}
+        | {"completion_ids": [1]}
     ]
     assert last.headers["Authorization"] == f"Bearer {TOKEN}"
     assert last.headers["Content-Type"] == "application/json"

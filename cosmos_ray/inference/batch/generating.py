@@ -1,5 +1,6 @@
 """The generator's stage: from a sample's files to its pictures, sound and actions."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard
-from cosmos_ray.inference.generator import load_generator
+from cosmos_ray.inference.generator import generator_in, open_studio
 from cosmos_ray.inference.modes.fitting import mirrored_to
 from cosmos_ray.inference.modes.scene import Result, Scene, read_scene
 from cosmos_ray.inference.modes.upsample import draft_of, sampling_of
@@ -23,10 +24,24 @@ from cosmos_ray.video import Sound, write_image, write_video
 
 class Generating:
     def __init__(self, setup: Setup, device: torch.device, guard: Guard) -> None:
-        self._setup, self._guard = setup, guard
-        adapter = setup.adapter_of("generator")
-        self._generator = load_generator(setup.card, setup.settings, device, adapter)
-        self.timings = self._generator.timings
+        self._device, self._guard = device, guard
+        self._generator: Any = None
+        self.read(setup)()
+
+    def read(self, setup: Setup) -> Callable[[], None]:
+        """Reads a checkpoint, and returns what puts it in use."""
+        studio = open_studio(
+            setup.card, setup.settings, self._device, setup.adapter_of("generator")
+        )
+
+        def adopt() -> None:
+            if self._generator:  # the card may have no room for both
+                self._generator = None
+                gc.collect()
+            self._setup, self._generator = setup, generator_in(studio)
+            self.timings = self._generator.timings
+
+        return adopt
 
     def prepare(self, record: Record, files: dict[str, str]) -> Scene:
         sample, upsampler = record.job.sample, self._setup.settings.upsampler
@@ -40,16 +55,17 @@ class Generating:
         words = wording_of(scene, self._setup.card)
         record.notes["prompt"] = words.prompt
         if caption or sample.duration_template or sample.resolution_template:
-            self._guard.text(record, words.prompt, "prompt")
+            self._guard.text(record.verdicts, words.prompt, "prompt")
         if sample.guidance < 1:  # which draws towards the negative prompt
-            self._guard.text(record, words.negative, "prompt")
+            self._guard.text(record.verdicts, words.negative, "prompt")
         return scene
 
     def compute(self, prepared: Sequence[Scene], on_step: Callable[..., None]) -> list[Result]:
         return self._generator.generate(prepared, on_step)
 
     def finish(self, record: Record, prepared: Scene, result: Result) -> Outcome:
-        scene, sample, frames = prepared, prepared.sample, self._guard.frames(record, result.frames)
+        scene, sample = prepared, prepared.sample
+        frames = self._guard.frames(record.verdicts, result.frames)
         shown = [scene.pictures] if sample.show_input and scene.controls else []
         shown += scene.controls.values() if sample.show_control_condition else []
         if beside := [mirrored_to(each, len(frames)) for each in shown if each is not None]:

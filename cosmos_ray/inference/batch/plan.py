@@ -43,7 +43,7 @@ def make_plan(
     """`flags` are fields for every sample. A `dry` plan fetches nothing."""
     output = locate(settings.output_dir, "--output-dir")
     refuse_as_output(output, "--output-dir")
-    plan = Plan(_setup(settings, dry), output)
+    plan = Plan(setup_for(settings, dry), output)
     resolve = Resolver(
         plan.setup.card,
         plan.setup.embodiments,
@@ -56,7 +56,7 @@ def make_plan(
     for entry in entries:
         try:
             samples, warnings = resolve(entry)
-            _require_runnable(samples[0], plan.setup, dry)
+            require_runnable(samples[0], plan.setup, dry)
         except UserError as error:
             plan.invalid.append((entry, f"{entry.origin}: {error}"))
             continue
@@ -82,7 +82,7 @@ def make_plan(
     return plan
 
 
-def _setup(settings: GenerateSettings, dry: bool) -> Setup:
+def setup_for(settings: GenerateSettings, dry: bool = False) -> Setup:
     source = ModelSource(path=settings.checkpoint_path)
     if not (dry and "://" in source.path):
         source = source_of(source.path, settings.revision)
@@ -101,7 +101,7 @@ def _setup(settings: GenerateSettings, dry: bool) -> Setup:
     )
 
 
-def _require_runnable(sample: Sample, setup: Setup, dry: bool) -> None:
+def require_runnable(sample: Sample, setup: Setup, dry: bool) -> None:
     settings = setup.settings
     problems = list(beyond_diffusers(sample, setup.card)) * (settings.backend == "diffusers")
     if sample.prompt_upsampling and not (setup.card.reasons or settings.upsampler.endpoint_url):

@@ -90,8 +90,7 @@ class Record:
         local, copies = self._local, {}
         for role, source in self.job.sample.inputs.items():
             name = name_of_copy(role, source)
-            key = f"{role}.control_path" if role in self.job.sample.hints else f"{role}_path"
-            copies[role] = str(inputs.fetch(source, local / name, key))
+            copies[role] = str(inputs.fetch(source, local / name, self.job.sample.key_of(role)))
             if local != self.folder:
                 move_in(local / name, self.folder / name)
         return copies

@@ -25,23 +25,23 @@ class Stage(Protocol):
 
 
 class Guard:
-    """Notes each check in the sample's record, and raises if one does not pass."""
+    """Adds each check to `noted`, and raises if one does not pass."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self._checks = Guardrails(setup.settings.guardrails, device) if setup.guarded else None
 
-    def text(self, record: Record, text: str | None, stage: str) -> None:
+    def text(self, noted: list[Verdict], text: str | None, stage: str) -> None:
         if self._checks and text:
-            self._note(record, self._checks.check_text(text, stage))
+            self._note(noted, self._checks.check_text(text, stage))
 
-    def frames(self, record: Record, frames: np.ndarray) -> np.ndarray:
+    def frames(self, noted: list[Verdict], frames: np.ndarray) -> np.ndarray:
         if self._checks:
             frames, verdicts = self._checks.check_frames(frames)
-            self._note(record, verdicts)
+            self._note(noted, verdicts)
         return frames
 
-    def _note(self, record: Record, verdicts: list[Verdict]) -> None:
-        record.verdicts += verdicts
+    def _note(self, noted: list[Verdict], verdicts: list[Verdict]) -> None:
+        noted += verdicts
         for verdict in (verdict for verdict in verdicts if not verdict.passed):
             why = f": {verdict.detail}" if verdict.detail else "."
             raise UserError(f"The guardrail {verdict.check} blocked the {verdict.stage}{why}")

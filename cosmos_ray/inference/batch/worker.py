@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,8 @@ class Worker:
         self._told_at, self._made_by = 0.0, shift.setup.describe(shift.tower, device.type)
         progress.doing(f"loading the {shift.tower} of {shift.setup.card.source.path}")
         self._guard = Guard(shift.setup, device)
-        self._stage = self._load(shift)
+        self.stage = self._load(shift)
+        self.on_step: Callable[[int, int], None] = lambda done, steps: None
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         with ExitStack() as stack:
@@ -40,7 +41,7 @@ class Worker:
             for record, result in self._results(ready):
                 self._progress.doing(f"{record.job.label}: saving")
                 if not isinstance(result, Failure):
-                    result = _tried(self._stage.finish, record, ready[record], result)
+                    result = _tried(self.stage.finish, record, ready[record], result)
                 outcome = record.fail(result) if isinstance(result, Failure) else result
                 timings, self._timings = dict(self._timings), defaultdict(list)
                 yield replace(outcome, timings=timings)
@@ -65,8 +66,8 @@ class Worker:
         record.notes["made_by"] = self._made_by
         files, sample = record.begin(), record.job.sample
         for text in (sample.prompt, sample.system_prompt):
-            self._guard.text(record, text, "prompt")
-        return self._stage.prepare(record, files)
+            self._guard.text(record.verdicts, text, "prompt")
+        return self.stage.prepare(record, files)
 
     def _results(self, ready: dict[Record, Any]) -> Iterator[tuple[Record, Any]]:
         """Together, and if that fails, one by one."""
@@ -76,8 +77,7 @@ class Worker:
             return
         if len(ready) == 1:
             yield next(iter(ready)), results
-        if self._device.type == "cuda" and _tried(torch.cuda.synchronize):
-            raise Fault(f"its GPU is unusable after this error: {results.message}")
+        require_usable(self._device, results)
         for record in ready if len(ready) > 1 else ():
             yield from self._results({record: ready[record]})
 
@@ -87,9 +87,10 @@ class Worker:
 
         def once() -> list[Any]:
             self._progress.doing(f"{label}: starting")
-            return self._stage.compute(list(ready.values()), on_step)
+            return self.stage.compute(list(ready.values()), on_step)
 
         def on_step(done: int, steps: int) -> None:
+            self.on_step(done, steps)
             if time.monotonic() > self._told_at + _TELLING_S:
                 self._told_at = time.monotonic()
                 self._progress.doing(f"{label}: step {done} of {steps}")
@@ -100,7 +101,7 @@ class Worker:
             began, results = time.perf_counter(), once()
             for timer, seconds in {
                 "batch": time.perf_counter() - began,
-                **self._stage.timings,
+                **self.stage.timings,
             }.items():
                 self._timings[timer].append(seconds)
         if settings.profile:
@@ -109,6 +110,11 @@ class Worker:
             with first.writing("profile.json", listed=False) as file:
                 profile.export_chrome_trace(str(file))
         return results
+
+
+def require_usable(device: torch.device, after: Failure) -> None:
+    if device.type == "cuda" and _tried(torch.cuda.synchronize):
+        raise Fault(f"its GPU is unusable after this error: {after.message}")
 
 
 def _tried(function: Any, *arguments: Any) -> Any:

@@ -37,9 +37,12 @@ def for_editing(frame: np.ndarray) -> np.ndarray:
     return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.LANCZOS))
 
 
-def on_canvas(frames: np.ndarray, width: int, height: int) -> tuple[Tensor, int, int]:
-    """Pixels, shrunk if need be and mirrored to the right and below; and the picture's size."""
-    processor = VideoProcessor(vae_scale_factor=16, resample="bilinear")
+def on_canvas(
+    frames: np.ndarray, width: int, height: int, exact: bool = False
+) -> tuple[Tensor, int, int]:
+    """Pixels, shrunk if need be and mirrored to the right and below; and the picture's size.
+    Unless it is `exact`, a picture first shrinks to whole latents, as in Diffusers."""
+    processor = VideoProcessor(vae_scale_factor=1 if exact else 16, resample="bilinear")
 
     def placed(frame: np.ndarray) -> tuple[Tensor, int, int]:
         pixels = processor.preprocess(Image.fromarray(frame))

@@ -18,7 +18,7 @@ from cosmos_ray.inference.samples.schema import (
     Hint,
     Sample,
 )
-from cosmos_ray.inference.samples.sizes import nearest_ratio, size_of, whole_latents
+from cosmos_ray.inference.samples.sizes import canvas_for, whole_latents
 from cosmos_ray.video import Sound, read_frames
 
 DEFAULT_FPS = 24
@@ -35,6 +35,16 @@ class Scene:
     controls: dict[str, np.ndarray] = field(default_factory=dict)
     actions: np.ndarray | None = None
     sound_file: str | None = None
+    robot: "Robot | None" = None
+
+
+@dataclass(frozen=True)
+class Robot:
+    """What a policy adds to a `wam` sample. Its picture is taken at its size, unrounded."""
+
+    state: np.ndarray  # [T, D], shown as the actions that came before; T may be 0
+    caption: str  # the whole prompt
+    watches: bool  # whether the video is decoded
 
 
 @dataclass(frozen=True)
@@ -81,8 +91,7 @@ def _with_actions(scene: Scene, files: Mapping[str, str]) -> Scene:
                 f"has {sample.raw_action_dim}. Mend the file, or set raw_action_dim."
             )
         actions = actions[np.arange(sample.action_chunk_size).clip(max=len(actions) - 1)]
-    tier = str(sample.image_size)
-    width, height = size_of(tier, nearest_ratio(tier, across, down))
+    width, height = canvas_for(str(sample.image_size), across, down)
     return replace(scene, width=width, height=height, pictures=footage.frames, actions=actions)
 
 
@@ -90,11 +99,10 @@ def _with_controls(scene: Scene, files: Mapping[str, str]) -> Scene:
     sample, fitted, rates = scene.sample, {}, []
     limit = sample.max_frames if sample.model_mode in VIDEO_MODES else 1
     for role in (role for role in ("vision", *sample.hints) if role in files):
-        key = "vision_path" if role == "vision" else f"{role}.control_path"
-        footage = read_frames(files[role], key, limit)
+        footage = read_frames(files[role], sample.key_of(role), limit)
         if not scene.width:
-            tier, (down, across) = str(sample.resolution), footage.frames.shape[1:3]
-            width, height = size_of(tier, nearest_ratio(tier, across, down))
+            down, across = footage.frames.shape[1:3]
+            width, height = canvas_for(str(sample.resolution), across, down)
             scene = replace(scene, width=width, height=height)
         fitted[role] = covering(footage.frames, scene.width, scene.height)
         rates.append(footage.fps)

@@ -21,6 +21,8 @@ def wording_of(scene: Scene, card: Card) -> Wording:
     sample, negative = scene.sample, scene.sample.negative_prompt or ""
     size, timing = (scene.width, scene.height), (scene.frames, scene.fps)
     if sample.model_mode in ACTION_MODES:
+        if scene.robot:
+            return Wording(scene.robot.caption, negative, _system(scene, card))
         prompt = prompts.for_action(sample.prompt, sample.view_point, *size, *timing)
         return Wording(prompt, negative, _system(scene, card))
     if (caption := as_caption(sample.prompt)) is None:

@@ -53,7 +53,7 @@ def entries_in(file: Place) -> list[Entry]:
         raise UserError(f"{file} holds no sample.")
     stem = file.name[: file.name.lower().rindex(suffix)]
     return [
-        Entry(_checked(values, origin), origin, file.parent, f"{stem}_{row}" if several else stem)
+        Entry(checked(values, origin), origin, file.parent, f"{stem}_{row}" if several else stem)
         for row, (origin, values) in enumerate(rows)
     ]
 
@@ -92,7 +92,7 @@ def _yaml(text: str, file: Place) -> Any:
     return documents[0] if len(documents) == 1 else documents
 
 
-def _checked(values: Any, origin: str) -> dict[str, Any]:
+def checked(values: Any, origin: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f'{origin}: a sample is an object of fields, such as {{"prompt": "..."}}.')
     try:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from cosmos_ray.inference.samples.schema import HINTS, MAX_PROMPT_CHARACTERS, Bl
 from cosmos_ray.storage import Place, locate
 
 Layer = dict[str, Any]
+Find = Callable[[str, Place, str], str]  # as `located`, which a server restricts
 
 GOLDEN_PATHS = ("golden_vision_path", "golden_action_path")
 _TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
@@ -25,9 +26,9 @@ _REFUSED = {
 }
 
 
-def layer_of(values: Mapping[str, Any], folder: Place) -> Layer:
+def layer_of(values: Mapping[str, Any], folder: Place, find: Find = located) -> Layer:
     """Without nulls, with paths that hold from anywhere, and with prompt files read."""
-    layer = _tidy(values, folder)
+    layer = _tidy(values, folder, find)
     if layer.pop("native_prompt_upsampling", False) is True:  # in Cosmos-Framework's resolved files
         layer["prompt_upsampling"] = True
     for key in layer.keys() & _REFUSED:
@@ -62,7 +63,7 @@ def named_file(path: str, key: str) -> Place:
     return file
 
 
-def _tidy(values: Mapping[str, Any], folder: Place) -> Layer:
+def _tidy(values: Mapping[str, Any], folder: Place, find: Find) -> Layer:
     layer: Layer = {}
     for written, value in values.items():
         key = re.sub(r"[-\s]+", "_", str(written).strip().lower())
@@ -76,12 +77,12 @@ def _tidy(values: Mapping[str, Any], folder: Place) -> Layer:
         if key in layer:
             raise UserError(f"{key} is given twice.")
         if key in HINTS and (value is True or isinstance(value, dict)):
-            value = {} if value is True else _tidy(value, folder)
+            value = {} if value is True else _tidy(value, folder, find)
         elif is_path and isinstance(value, str) and key not in _REFUSED:
-            value = located(value, folder, key)
+            value = find(value, folder, key)
         elif key == "extra" and isinstance(value, dict):  # `eval` may read these from anywhere
             paths = {k: v for k in GOLDEN_PATHS if isinstance(v := value.get(k), str) and v}
-            value = value | {k: located(v, folder, f"extra.{k}") for k, v in paths.items()}
+            value = value | {k: find(v, folder, f"extra.{k}") for k, v in paths.items()}
         layer[key] = value
     return layer
 

@@ -8,7 +8,7 @@ from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference import inputs
 from cosmos_ray.inference.samples.checks import cautions, refusals
 from cosmos_ray.inference.samples.files import Entry, entries_in
-from cosmos_ray.inference.samples.layers import Layer, layer_of, merged, named_file, validated
+from cosmos_ray.inference.samples.layers import Find, Layer, layer_of, merged, named_file, validated
 from cosmos_ray.inference.samples.schema import ACTION_MODES, IMAGE_MODES, VIDEO_MODES, Sample
 from cosmos_ray.inference.samples.sizes import TIERS, nearest_ratio, size_of, whole_latents
 from cosmos_ray.models.cosmos3.card import Card
@@ -36,16 +36,17 @@ class Resolver:
     output: Place
     flags: Layer
     sampler: str
+    find: Find = inputs.located
 
     def __call__(self, entry: Entry) -> tuple[list[Sample], list[str]]:
         """One sample for each output, and warnings."""
-        own = layer_of(entry.values, entry.folder)
+        own = layer_of(entry.values, entry.folder, self.find)
         given = merged({"name": entry.name}, own, self.flags)
         if isinstance(path := given.get("defaults_file"), str):
             first, *others = entries_in(named_file(path, "defaults_file"))
             if others:
                 raise UserError(f"defaults_file: {path} holds more than one object.")
-            given = merged(layer_of(first.values, first.folder), given)
+            given = merged(layer_of(first.values, first.folder, self.find), given)
         if self.flags.keys() & {"resolution", "aspect_ratio"}:  # or the file's size would win
             given |= {side: self.flags.get(side) for side in ("width", "height")}
         asked = validated(given)

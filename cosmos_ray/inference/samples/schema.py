@@ -3,7 +3,7 @@
 import json
 import re
 from string import Formatter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, NonNegativeInt
 
@@ -213,6 +213,16 @@ class Sample(Upsampling, Reasoning, Transfer, Action, Continuation, Canvas, Diff
         named = {"vision": self.vision_path, "sound": self.sound_path, "action": action}
         named |= {name: hint.control_path for name, hint in self.hints.items()}
         return {role: path for role, path in named.items() if path}
+
+    def key_of(self, role: str) -> str:
+        return f"{role}.control_path" if role in self.hints else f"{role}_path"
+
+    def reading(self, files: dict[str, str]) -> Self:
+        """With these files in place of its inputs."""
+        moved: dict[str, Any] = {f"{role}_path": files[role] for role in files.keys() - self.hints}
+        for name in files.keys() & self.hints:
+            moved[name] = self.hints[name].model_copy(update={"control_path": files[name]})
+        return self.model_copy(update=moved)
 
     @property
     def groups(self) -> list[type[Section]]:

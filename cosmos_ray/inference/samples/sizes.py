@@ -34,6 +34,10 @@ def nearest_ratio(tier: str, width: int, height: int) -> str:
     return min(RATIOS, key=distance)
 
 
+def canvas_for(tier: str, width: int, height: int) -> tuple[int, int]:
+    return size_of(tier, nearest_ratio(tier, width, height))
+
+
 def whole_latents(frames: int) -> int:
     """Rounded up to 4k + 1."""
     return frames + (1 - frames) % 4

@@ -49,7 +49,7 @@ def positions(row: FlowRow, config: Any) -> Tensor:
             base_fps=float(config.base_fps),
             temporal_compression_factor=FRAMES_PER_LATENT if track.kind == "vision" else 1,
             base_temporal_compression_factor=1 if track.kind == "sound" else FRAMES_PER_LATENT,
-            start_frame_offset=int(track.kind == "action"),  # it leads to the next frame
+            start_frame_offset=(track.kind == "action") - track.lead,  # a move leads to a frame
         )
         placed.append(ids.float())
         if track in row.context and not row.aligned:

@@ -42,7 +42,9 @@ def with_metadata(
     return json.dumps(caption | timing | size)
 
 
-def for_action(task: str, view: str, width: int, height: int, frames: int, fps: float) -> str:
+def for_action(
+    task: str, view: str, width: int, height: int, frames: int, fps: float, cameras: str = ""
+) -> str:
     stock = Cosmos3OmniPipeline._build_action_json_prompt(
         task,
         view_point=None if view in MORE_VIEWS else view,
@@ -52,7 +54,22 @@ def for_action(task: str, view: str, width: int, height: int, frames: int, fps: 
         width=width,
     )
     framing = {"cinematography": {"framing": MORE_VIEWS[view]}} if view in MORE_VIEWS else {}
-    return json.dumps(framing | json.loads(stock))
+    caption = framing | json.loads(stock)
+    if cameras:
+        caption["cinematography"]["framing"] += f" {cameras}"
+    return json.dumps(caption)
+
+
+def for_action_as_text(
+    task: str, view: str, width: int, height: int, frames: int, fps: float, cameras: str = ""
+) -> str:
+    return with_sentences(
+        task,
+        (pipeline_cosmos3_omni._ACTION_VIEWPOINT_TEMPLATES | MORE_VIEWS)[view],
+        cameras,
+        template("duration", False).format(duration=int(frames / fps), fps=fps),
+        template("video_resolution", False).format(height=height, width=width),
+    )
 
 
 def token_ids(tokenizer: Any, text: str, system: str | None) -> tuple[int, ...]:

@@ -1,0 +1,81 @@
+"""The Serve deployment around a bench: the same class for every endpoint."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+from ray.util.metrics import Counter, Histogram
+
+from cosmos_ray.serving.bench import Bench, Post
+from cosmos_ray.serving.messages import Done, Event, HandedBack, Refusal, Started
+from cosmos_ray.serving.models.base import Ticket
+
+HAND_BACK_S = 5.0
+_SECONDS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
+
+
+class Host:
+    def __init__(self, post: Post) -> None:
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._meters = _Meters(post)
+        self._bench = Bench(post, self._meters.swaps.inc)
+
+    async def stream(self, request: Any, since: float) -> AsyncIterator[list[Event]]:
+        """All that has happened since the last item, until the request ends."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def tell(event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        def hand_back() -> None:
+            if self._bench.withdraw(ticket):
+                tell(HandedBack())
+
+        self._bench.put(ticket := Ticket(request, since, tell))
+        timer = loop.call_later(HAND_BACK_S, hand_back)
+        try:
+            while True:
+                news = [await events.get(), *(events.get_nowait() for _ in range(events.qsize()))]
+                for event in news:
+                    self._meters.note(event, since)
+                yield [replace(e, replica=self._id) if isinstance(e, Started) else e for e in news]
+                if isinstance(news[-1], Done | Refusal | HandedBack):
+                    return
+        finally:
+            timer.cancel()
+            self._bench.drop(ticket)
+
+    async def call(self, request: Any, since: float) -> Event:
+        """Only the end. This is quicker than a stream."""
+        async with aclosing(self.stream(request, since)) as stream:  # type: ignore[type-var]
+            return [news[-1] async for news in stream][-1]
+
+
+class _Meters:
+    def __init__(self, post: Post) -> None:
+        tags = {"model": post.served.name, "endpoint": post.endpoint}
+
+        def meter(kind: Any, name: str, about: str, *more: str, **options: Any) -> Any:
+            made = kind(f"cosmos_ray_serve_{name}", about, tag_keys=(*tags, *more), **options)
+            return made.set_default_tags(tags)
+
+        self.swaps = meter(Counter, "swaps", "New versions that were put in use.")
+        self._ends = meter(Counter, "requests", "Requests that a replica ended.", "status")
+        self._wait = meter(Histogram, "wait_seconds", "Time in the queue.", boundaries=_SECONDS)
+        self._work = meter(Histogram, "work_seconds", "Time at work.", boundaries=_SECONDS)
+        sizes = [2**power for power in range(8)]
+        self._batch = meter(Histogram, "batch_size", "Requests at once.", boundaries=sizes)
+
+    def note(self, event: Event, since: float) -> None:
+        if isinstance(event, Started):
+            self._wait.observe(max(time.time() - since, 0))
+            self._batch.observe(event.batch)
+        elif isinstance(event, Done):
+            self._work.observe(event.seconds)
+            self._ends.inc(tags={"status": "200"})
+        elif isinstance(event, Refusal):
+            self._ends.inc(tags={"status": str(event.status)})

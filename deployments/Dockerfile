@@ -26,7 +26,7 @@ RUN /usr/bin/python3 -m venv /opt/venv && pip install --no-cache-dir uv
 
 # vLLM's default wheel, and the torchcodec that it brings, link CUDA 13. On CUDA 12, VLLM_WHEEL
 # replaces the first, and the second is removed: cosmos_ray decodes video with PyAV.
-ARG EXTRAS=vllm,wandb
+ARG EXTRAS=ui,vllm,wandb
 ARG VLLM_WHEEL=""
 WORKDIR /opt/cosmos_ray
 COPY pyproject.toml constraints.txt ./
@@ -37,7 +37,7 @@ RUN unset UV_CONSTRAINT; \
         *) echo "The base has CUDA ${CUDA_VERSION}: use 12.8, 12.9 or 13." >&2; exit 1 ;; \
     esac; \
     if [[ $backend == cu128 && $EXTRAS == *vllm* && -z $VLLM_WHEEL ]]; then \
-        echo "On CUDA 12, set VLLM_WHEEL to vLLM's +cu129 wheel, or EXTRAS=wandb." >&2; exit 1; \
+        echo "On CUDA 12, set VLLM_WHEEL to vLLM's +cu129 wheel, or EXTRAS=ui,wandb." >&2; exit 1; \
     fi; \
     install=(uv pip install --python /opt/venv --no-cache --compile-bytecode -c constraints.txt); \
     audio=torchaudio==$(sed -n 's/^torch==//p' constraints.txt); \

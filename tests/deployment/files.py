@@ -22,6 +22,25 @@ def read(path):
     return yaml.safe_load(path.read_text())
 
 
+def cluster_of(manifest):
+    key = {"RayCluster": None, "RayJob": "rayClusterSpec", "RayService": "rayClusterConfig"}
+    return manifest["spec"].get(key[manifest["kind"]], manifest["spec"])
+
+
+def groups_of(manifest):
+    cluster = cluster_of(manifest)
+    return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+
+
+def gpus_of(manifest):
+    groups = cluster_of(manifest)["workerGroupSpecs"]
+    limits = [group["template"]["spec"]["containers"][0]["resources"]["limits"] for group in groups]
+    return sum(
+        group["maxReplicas"] * limit.get("nvidia.com/gpu", 0)
+        for group, limit in zip(groups, limits, strict=True)
+    )
+
+
 def pinned(package):
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     return dict(line.split("==") for line in lines if "==" in line)[package]

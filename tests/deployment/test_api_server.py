@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.deployment.files import MANIFESTS, read
+from tests.deployment.files import MANIFESTS, groups_of, read
 from tests.services import free_ports, listens, program, running, wait_for
 from tests.support import SHARED_DATA
 
@@ -72,11 +72,11 @@ def kubectl(tmp_path_factory):
         running(api_server, folder / "server.log", cwd=folder) as server,
     ):
         wait_for(ready, "kube-apiserver", pause=0.5)
-        for name in ("rayclusters", "rayjobs"):
+        for name in ("rayclusters", "rayjobs", "rayservices"):
             text = gzip.decompress((DEFINITIONS / f"{name}.yaml.gz").read_bytes()).decode()
             applied = call("apply", "--server-side", "--filename=-", text=text)
             assert applied.returncode == 0, applied.stderr
-        served = ("get", "rayclusters,rayjobs")
+        served = ("get", "rayclusters,rayjobs,rayservices")
         wait_for(lambda: call(*served).returncode == 0, "the definitions", 90, pause=0.5)
         yield call
 
@@ -101,11 +101,9 @@ def test_a_misspelt_field_is_refused(kubectl, path):
 @each_manifest
 def test_its_templates_are_valid_pods(kubectl, path):
     """The definitions check a template's shape only; a Pod's rules apply when KubeRay makes one."""
-    spec = read(path)["spec"]
-    cluster = spec.get("rayClusterSpec", spec)
     pods = [
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{n}"}} | group["template"]
-        for n, group in enumerate([cluster["headGroupSpec"], *cluster["workerGroupSpecs"]])
+        for n, group in enumerate(groups_of(read(path)))
     ]
     result = create(kubectl, yaml.safe_dump_all(pods))
     assert (result.returncode, result.stderr) == (0, "")

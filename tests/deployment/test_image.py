@@ -38,7 +38,7 @@ def test_it_copies_and_installs_what_exists():
     ("environment", "expected"),
     [
         ({"CUDA_VERSION": "13.0.2"}, "--torch-backend cu130"),
-        ({"CUDA_VERSION": "12.8.1", "EXTRAS": "wandb"}, "--torch-backend cu128"),
+        ({"CUDA_VERSION": "12.8.1", "EXTRAS": "ui,wandb"}, "--torch-backend cu128"),
         ({"CUDA_VERSION": "12.8.1", "VLLM_WHEEL": "file:///v.whl"}, "vllm @ file:///v.whl"),
     ],
 )

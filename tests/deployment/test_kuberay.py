@@ -9,6 +9,7 @@ import yaml
 
 from cosmos_ray.cli.main import COMMANDS
 from tests.deployment import files
+from tests.deployment.files import cluster_of, gpus_of, groups_of
 
 
 @pytest.fixture(params=files.MANIFESTS, ids=lambda path: path.stem)
@@ -16,14 +17,9 @@ def manifest(request):
     return files.read(request.param)
 
 
-def cluster_of(manifest):
-    return manifest["spec"].get("rayClusterSpec", manifest["spec"])
-
-
 def pods_of(manifest):
     """Each group's `ray start` options, pod and only container."""
-    cluster = cluster_of(manifest)
-    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+    for group in groups_of(manifest):
         pod = group["template"]["spec"]
         (container,) = pod["containers"]
         words = [f"--{key}={value}" for key, value in group["rayStartParams"].items()]
@@ -34,15 +30,6 @@ def keys_in(value):
     if isinstance(value, dict):
         return set(value) | keys_in(list(value.values()))
     return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
-
-
-def gpus_of(manifest):
-    groups = cluster_of(manifest)["workerGroupSpecs"]
-    limits = [group["template"]["spec"]["containers"][0]["resources"]["limits"] for group in groups]
-    return sum(
-        group["maxReplicas"] * limit.get("nvidia.com/gpu", 0)
-        for group, limit in zip(groups, limits, strict=True)
-    )
 
 
 def gibibytes(quantity):
@@ -70,8 +57,10 @@ def test_every_mount_has_its_volume_and_the_object_store_fits(manifest):
 def test_keys_come_only_from_the_secrets_that_the_manual_creates(manifest):
     created = set(re.findall(r"create secret generic (\S+)", files.MANUAL))
     token = cluster_of(manifest)["authOptions"]["secretName"]
+    unused = "cosmos-ray-wandb" if manifest["kind"] == "RayService" else "cosmos-ray-serve"
     for _, _, container in pods_of(manifest):
-        assert {source["secretRef"]["name"] for source in container["envFrom"]} == created - {token}
+        names = {source["secretRef"]["name"] for source in container["envFrom"]}
+        assert names == created - {token, unused}
     assert token in created
     assert "env" not in keys_in(manifest)
     assert not re.search(r"_TOKEN|_KEY|SECRET|PASSWORD", yaml.safe_dump(manifest))
@@ -79,19 +68,23 @@ def test_keys_come_only_from_the_secrets_that_the_manual_creates(manifest):
 
 def test_ray_wants_a_token_and_no_port_is_published(manifest):
     cluster = cluster_of(manifest)
-    assert manifest["kind"] in ("RayCluster", "RayJob")
     assert cluster["authOptions"]["mode"] == "token"
     assert cluster["rayVersion"] == files.pinned("ray")
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
     ways_out = {"hostPort", "hostNetwork", "enableIngress", "ingressOptions", "headService"}
-    assert not ways_out & keys_in(manifest)
+    assert not (ways_out | {"serveService"}) & keys_in(manifest)
 
 
-def test_every_pod_saves_before_it_ends_and_can_be_scraped(manifest):
-    for _, pod, container in pods_of(manifest):
+def test_every_pod_can_be_scraped(manifest):
+    for _, _, container in pods_of(manifest):
+        assert {"name": "metrics", "containerPort": 8080} in container["ports"]
+
+
+@pytest.mark.parametrize("name", ["raycluster", "rayjob"])
+def test_every_pod_that_trains_saves_before_it_ends(name):
+    for _, pod, container in pods_of(files.read(files.CONFIGS / "kuberay" / f"{name}.yaml")):
         assert container["lifecycle"]["preStop"]["exec"]["command"] == ["cosmos-ray", "save"]
         assert pod["terminationGracePeriodSeconds"] >= 600
-        assert {"name": "metrics", "containerPort": 8080} in container["ports"]
     assert "save" in COMMANDS
 
 

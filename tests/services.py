@@ -21,7 +21,7 @@ def program(name):
     if found := shutil.which(name, path=os.pathsep.join(places)):
         return found
     give_up = pytest.fail if os.environ.get("COSMOS_RAY_TEST_ALL") else pytest.skip
-    return give_up(f"needs {name}: run `make tools`")
+    return give_up(f"needs {name}: run `make tools`, or install it")
 
 
 def free_ports(count):

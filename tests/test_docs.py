@@ -2,14 +2,18 @@ import re
 import shlex
 
 import pytest
+import yaml
 
 from cosmos_ray.algorithms import ALGORITHMS, algorithm_class
-from cosmos_ray.cli.main import main
+from cosmos_ray.cli.main import main, parse
+from cosmos_ray.cli.serve import settings_from
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.validate import dotted_keys
 from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.inference.policies.conventions import Conventions
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
+from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings
 from tests.support import ROOT
 
 PAGES = {
@@ -43,6 +47,25 @@ def test_every_field_and_flag_of_generate_is_documented():
     names = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", TEXT))))
     sections = {"--cluster", "--guardrails", "--upsampler", "--output-dir"}
     assert {*Sample.model_fields, *flags} - names - sections == set()
+
+
+def test_every_setting_of_serve_is_documented():
+    names = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", TEXT))))
+    keys = {
+        key
+        for each in (AppSettings, ModelEntry, Batching, Conventions)
+        for key in each.model_fields
+    }
+    assert (
+        keys | {f"--max-{key.replace('_', '-')}" for key in Limits.model_fields}
+    ) - names == set()
+
+
+def test_every_serving_command_and_example_parses():
+    for command in re.findall(r"^cosmos-ray (serve .*)", TEXT, re.MULTILINE):
+        assert settings_from(parse(shlex.split(command, comments=True))).models
+    (example,) = re.findall(r"(?s)```yaml\n(app:.*?)```", TEXT)
+    assert read_settings(yaml.safe_load(example)).models["mine"].watch
 
 
 def test_every_example_of_a_sample_resolves(tmp_path):

@@ -28,9 +28,6 @@ spec:
                 guardrails: false
               endpoints: [generate]
               autoscaling_config: {min_replicas: 0, max_replicas: 4}
-        deployments:
-          - name: gateway  # on a worker, it would keep an idle GPU from being given back
-            ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}
   rayClusterDeletionDelaySeconds: 600  # after an upgrade, the old cluster finishes its videos
   rayClusterConfig:
     rayVersion: "2.61.0"

@@ -92,12 +92,23 @@ def _embedded_head(dashboard: bool, progress: Progress) -> Iterator[str]:
             shutil.rmtree(home, ignore_errors=True)
 
 
+def ray_token() -> str:
+    """From where Ray itself looks for it. Empty if there is none."""
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or _usual_token_file())
+    return (
+        os.environ.get("RAY_AUTH_TOKEN") or (path.read_text() if path.is_file() else "")
+    ).strip()
+
+
+def _usual_token_file() -> Path:
+    return Path.home() / ".ray" / "auth_token"
+
+
 def _token(home: Path) -> dict[str, str]:
     """Keep token authentication on, with the user's token if there is one."""
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
-    path = Path.home() / ".ray" / "auth_token"
-    if not path.is_file():
+    if not (path := _usual_token_file()).is_file():
         path = home / "auth_token"
         path.write_text(_process_secret())
     return {"RAY_AUTH_TOKEN_PATH": str(path)}

@@ -33,7 +33,7 @@ _COMMON = {
     "max_ongoing_requests": _UNBOUNDED,
     "max_constructor_retry_count": 3,
     "health_check_period_s": 2,
-    "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+    "logging_config": {"enable_access_log": False},
 }
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
@@ -67,11 +67,11 @@ def autoscaling_of(model: Served, endpoint: Endpoint) -> Any:
     if endpoint == "policy" and asked.get("min_replicas") == 0:
         raise UserError(f"{key}.min_replicas: a robot cannot wait for a policy to load. Keep one.")
     usual = _SCALING | {"target_ongoing_requests": _BUSY_AT[endpoint], "min_replicas": 1}
+    usual["max_replicas"] = asked.get("min_replicas") or 1
     if endpoint == "chat" and "generate" in model.endpoints:
         asked |= {"min_replicas": 0, "initial_replicas": 0}
     try:
-        fewest = int((usual | asked)["min_replicas"])
-        return AutoscalingConfig(**usual | {"max_replicas": max(fewest, 1)} | asked)
+        return AutoscalingConfig(**usual | asked)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(
@@ -88,7 +88,9 @@ def application(app: AppSettings, models: list[Served], posts: list[Post]) -> An
         from cosmos_ray.serving.ui.host import Page
 
         handles["page"] = serve.deployment(Page, name="page", **alone).bind(app, models, desk)
-    options = _COMMON | {"num_replicas": app.gateways, "ray_actor_options": {"num_cpus": 0}}
+    # On a worker's node, a gateway would keep that node from ever being idle.
+    place = _ON_THE_HEAD if app.gateways == 1 else {"num_cpus": 0}
+    options = _COMMON | {"num_replicas": app.gateways, "ray_actor_options": place}
     gateway = serve.deployment(serve.ingress()(Gateway), name="gateway", **options)
     return gateway.bind(app, models, handles, token_digest())
 

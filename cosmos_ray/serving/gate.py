@@ -60,7 +60,7 @@ def error_body(refusal: Refusal, path: str) -> dict[str, Any]:
 def error_response(refusal: Refusal, path: str) -> JSONResponse:
     headers = {"Retry-After": "1"} if refusal.retryable else {}
     if refusal.status == 401:  # a browser asks its user only for Basic
-        headers["WWW-Authenticate"] = 'Basic realm="The token is the password", Bearer'
+        headers["WWW-Authenticate"] = 'Basic realm="The token is the password"'
     return JSONResponse(error_body(refusal, path), refusal.status, headers)
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import re
 import signal
 import socket
@@ -25,6 +26,12 @@ from cosmos_ray.serving.gate import TOKEN_VARIABLE, is_loopback, token_digest
 from cosmos_ray.serving.settings import AppSettings
 
 APP_NAME = "cosmos-ray"
+_FOR_AN_EMBEDDED_RAY = {
+    # A robot's pictures then travel with their call. The object store would double the overhead.
+    "RAY_max_direct_call_object_size": str(2**22),
+    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own logs stay in Ray's files
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # its controller warns of Ray's own code
+}
 _ROUTES = {
     "generate": "POST {http}/generate, or /jobs",
     "chat": "POST {http}/v1/chat/completions",
@@ -63,8 +70,8 @@ def run(
     _require_free(*address)
     with ExitStack() as stack:
         with console:
-            # Serve's controller warns of Ray's own code.
-            stack.enter_context(environment({"PYTHONWARNINGS": "ignore::DeprecationWarning"}))
+            unset = {k: v for k, v in _FOR_AN_EMBEDDED_RAY.items() if k not in os.environ}
+            stack.enter_context(environment(unset))
             stack.enter_context(ray_session(cluster, console))
             stack.enter_context(serving(app, models, address, console))
         stop = threading.Event()
@@ -84,7 +91,7 @@ def serving(
     _require_room(posts := posts_for(models, app, device))
     progress.doing("starting Ray Serve")
     http = {"host": address[0], "port": address[1]}
-    serve.start("HeadOnly", http, logging_config={"log_level": "ERROR", "enable_access_log": False})
+    serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
     if APP_NAME in serve.status().applications:
         raise UserError(f"This cluster serves {APP_NAME} already. Stop that one first.")
     try:

@@ -19,7 +19,7 @@ from cosmos_ray.serving.messages import Done, Event, Order, Refusal, Started
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger("ray.serve")
+log = logging.getLogger("cosmos_ray.serving")
 
 
 @dataclass(eq=False)

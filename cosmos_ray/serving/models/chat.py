@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.batch.reasoning import question_for
 from cosmos_ray.inference.batch.stage import Guard
 from cosmos_ray.inference.reasoner import Question, Reasoner
@@ -99,7 +100,7 @@ class ChatModel(Model):
         with ticket.alone():
             text = draft.text
             if isinstance(asked, Order) and asked.sample.model_mode != "reasoner":
-                ticket.finish(cleaned(text))  # the generator's guard reads it
+                ticket.finish(_caption(text))  # the generator's guard reads it
                 return
             self._guard.text([], text, "output")
             if isinstance(asked, Conversation):
@@ -110,3 +111,10 @@ class ChatModel(Model):
     def _check(self, *texts: str | None) -> None:
         for text in texts:
             self._guard.text([], text, "prompt")
+
+
+def _caption(text: str) -> str:
+    try:
+        return cleaned(text)
+    except RunError as error:  # the request's seed and length decide this
+        raise UserError(f"prompt_upsampling: {error}") from None

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
+from cosmos_ray.cluster.session import ray_token
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Describe, Refusal
 from cosmos_ray.serving.routes.reach import Backends, Reach
@@ -80,7 +81,11 @@ async def _details(model: Served, reach: Backends) -> dict[str, Any]:
 async def metrics() -> Response:
     """Serve's metrics and ours, from all of Ray's nodes, for Prometheus."""
     nodes = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_PATIENCE_S)) as session:
+    headers = {"Authorization": f"Bearer {token}"} if (token := ray_token()) else {}
+    patience = aiohttp.ClientTimeout(_PATIENCE_S)
+    async with aiohttp.ClientSession(
+        headers=headers, timeout=patience, raise_for_status=True
+    ) as session:
         texts = await asyncio.gather(*(_exported(session, node) for node in nodes))
     body = await asyncio.to_thread(generate_latest, _Merged(texts))
     return Response(body, media_type=CONTENT_TYPE_LATEST)

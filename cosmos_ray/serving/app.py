@@ -33,7 +33,7 @@ _COMMON = {
     "max_ongoing_requests": _UNBOUNDED,
     "max_constructor_retry_count": 3,
     "health_check_period_s": 2,
-    "logging_config": {"enable_access_log": False},
+    "logging_config": {"enable_access_log": False, "log_level": "ERROR"},
 }
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 

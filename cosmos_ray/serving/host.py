@@ -10,19 +10,24 @@ from typing import Any
 from ray import serve
 from ray.util.metrics import Counter, Histogram
 
+from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.serving.bench import Bench, Post
 from cosmos_ray.serving.messages import Done, Event, HandedBack, Refusal, Started
-from cosmos_ray.serving.models.base import Ticket
+from cosmos_ray.serving.models.base import Ticket, log
 
 HAND_BACK_S = 5.0
 _SECONDS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
 
 
 class Host:
-    def __init__(self, post: Post) -> None:
+    async def __init__(self, post: Post) -> None:  # type: ignore[misc]
         self._id = serve.get_replica_context().replica_id.unique_id
         self._meters = _Meters(post)
-        self._bench = Bench(post, self._meters.swaps.inc)
+        try:
+            self._bench = await asyncio.to_thread(Bench, post, self._meters.swaps.inc)
+        except Exception as error:
+            log.error(f"This replica cannot start: {Failure.of(error).message}")
+            raise
 
     async def stream(self, request: Any, since: float) -> AsyncIterator[list[Event]]:
         """All that has happened since the last item, until the request ends."""

@@ -29,7 +29,6 @@ APP_NAME = "cosmos-ray"
 _FOR_AN_EMBEDDED_RAY = {
     # A robot's pictures then travel with their call. The object store would double the overhead.
     "RAY_max_direct_call_object_size": str(2**22),
-    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own logs stay in Ray's files
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # its controller warns of Ray's own code
 }
 _ROUTES = {
@@ -91,7 +90,9 @@ def serving(
     _require_room(posts := posts_for(models, app, device))
     progress.doing("starting Ray Serve")
     http = {"host": address[0], "port": address[1]}
-    serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
+    # A replica that fails says why itself. Serve's controller would add three stack traces.
+    quiet = {"log_level": "CRITICAL", "enable_access_log": False}
+    serve.start("HeadOnly", http, logging_config=None if can_grow() else quiet)
     if APP_NAME in serve.status().applications:
         raise UserError(f"This cluster serves {APP_NAME} already. Stop that one first.")
     try:
@@ -99,13 +100,20 @@ def serving(
         try:
             serve.run(application(app, models, posts), name=APP_NAME)
         except RuntimeError as error:
-            if reasons := re.findall(r"errors\.UserError: (.*)", str(error)):
-                raise UserError(reasons[-1]) from None
-            raise RunError(f"The server did not start: {error}") from None
+            raise _why_not(error) from None
         yield
     finally:
         if can_grow():  # an embedded Ray ends with this process
             serve.delete(APP_NAME)
+
+
+def _why_not(error: RuntimeError) -> Exception:
+    status = serve.status().applications.get(APP_NAME)
+    said = [each.message for each in status.deployments.values()] if status else []
+    text = "\n".join([str(error), *filter(None, said)])
+    if reasons := re.findall(r"errors\.UserError: (.*)", text):
+        return UserError(reasons[-1])
+    return RunError(f"The server did not start: {text}")
 
 
 def _require_room(posts: list[Post]) -> None:

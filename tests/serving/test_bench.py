@@ -24,7 +24,6 @@ from cosmos_ray.serving.messages import (
     Step,
     Words,
 )
-from cosmos_ray.serving.models.base import log
 from tests import support, vision
 from tests.inference.test_reasoner import Stock, ask
 from tests.services import wait_for
@@ -88,7 +87,7 @@ def test_a_guardrail_blocks_its_own_sample_or_chat_alone(cosmos3, tmp_path):
 
 
 def test_a_generator_takes_new_weights_and_keeps_its_own_if_they_are_broken(
-    cosmos3, tmp_path, caplog, monkeypatch
+    cosmos3, tmp_path, caplog
 ):
     folder = shutil.copytree(cosmos3("nano"), tmp_path / "model")
     with bench(served(folder, **WATCHED), "generate") as replica:
@@ -96,11 +95,9 @@ def test_a_generator_takes_new_weights_and_keeps_its_own_if_they_are_broken(
         swapped(replica, lambda: retrain(folder))
         with bench(served(folder), "generate") as fresh:
             assert picture(replica) == (second := picture(fresh)) != first
-        with monkeypatch.context() as patch:
-            patch.setattr(log, "propagate", True)
-            (folder / WEIGHTS).unlink()
-            (folder / WEIGHTS).write_text("half a file")
-            wait_for(lambda: "stays at version" in caplog.text, "the warning", 60)
+        (folder / WEIGHTS).unlink()
+        (folder / WEIGHTS).write_text("half a file")
+        wait_for(lambda: "stays at version" in caplog.text, "the warning", 60)
         assert picture(replica) == second
 
 

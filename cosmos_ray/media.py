@@ -104,6 +104,7 @@ def opened(part: dict[str, Any], origin: str) -> Iterator[IO[bytes]]:
             file.seek(part.get("offset", 0))
             yield io.BytesIO(file.read(part["length"])) if "length" in part else file
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
+        reason = error.strerror if isinstance(error, av.FFmpegError) else error
         raise UserError(
-            f"{origin}: cannot decode the {part['type']} {part.get('path', 'in it')}: {error}"
+            f"{origin}: cannot decode the {part['type']} {part.get('path', 'in it')}: {reason}"
         ) from None

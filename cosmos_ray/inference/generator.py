@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from cosmos_ray.engines.flow import FlowJob, sample
+from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.modes import actions, transfer, vision
 from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.studio import OnStep, Studio, Task, require_finite
 from cosmos_ray.inference.samples.schema import ACTION_MODES
-from cosmos_ray.inference.settings import ModelOptions
 from cosmos_ray.inference.stock import StockGenerator
-from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.fast import FastFlow
 from cosmos_ray.models.cosmos3.parts import Parts
 
@@ -53,21 +52,16 @@ class Generator:
         return (transfer if scene.controls else mode).make(scene, self._studio)
 
 
-def open_studio(
-    card: Card, options: ModelOptions, device: torch.device, adapter: str | None = None
-) -> Studio:
+def open_studio(setup: Setup, device: torch.device) -> Studio:
     """Reads and checks what every mode needs. The transformer stays on the host."""
+    options, adapter = setup.settings, setup.adapter_of("generator")
     dtype = getattr(torch, options.precision_on(device.type))
-    studio = Studio(Parts(card, dtype, device, adapter, options.vae_tiling), options)
-    _ = studio.parts.tokenizer, studio.video, studio.parts.transformer  # the quickest first
+    studio = Studio(parts := Parts(setup.card, dtype, device, adapter, options.vae_tiling), options)
+    _ = parts.tokenizer, studio.video, parts.transformer  # the quickest first
+    if setup.watched:
+        parts.let_go_of_files(on_host=device.type == "cpu" or options.offload != "none")
     return studio
 
 
 def generator_in(studio: Studio) -> Generator | StockGenerator:
     return Generator(studio) if studio.options.backend == "fast" else StockGenerator(studio)
-
-
-def load_generator(
-    card: Card, options: ModelOptions, device: torch.device, adapter: str | None = None
-) -> Generator | StockGenerator:
-    return generator_in(open_studio(card, options, device, adapter))

@@ -1,5 +1,6 @@
 """A language model, such as Cosmos3's reasoner, answers questions on text, images and video."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,14 +24,14 @@ from cosmos_ray.models.language.encoder import TokenEncoder
 from cosmos_ray.models.language.pictures import GRID_TYPES, TILE_TYPES
 from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.source import adapter_folder, model_folder, pin, remembered_media
-from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.models.stored import StoredWeights, require_finite_weights
 from cosmos_ray.parallel.sharding import weights_of
 from cosmos_ray.protocols.batch import Example, Messages, text_of
 from cosmos_ray.protocols.seeds import seed_for
 
 # Holds an upsampler's prompt and its 20,000 tokens. vLLM needs a cache for one whole context.
 MAX_DEFAULT_CONTEXT = 32768
-_SHARE_OF_FREE_MEMORY = 0.9
+_SHARE_OF_FREE_MEMORY, _COLDEST = 0.9, 1e-5
 _CHECKPOINT, _ADAPTER, _MEMORY = "--checkpoint-path", "--adapter-path", "--gpu-memory-gib"
 
 
@@ -64,9 +65,9 @@ class Reasoner:
         """`sequences` and `memory_gib` bound vLLM only."""
         self._dtype = dtype
         folder = model_folder(source, weights=False, key=_CHECKPOINT)
-        library = empty_model(folder)
-        self._shape, self._context = _shape(library), _context(library.config, max_model_len)
-        self.encoder, weights = _opened(pin(source, folder), folder, adapter, dtype, device)
+        self._library = library = empty_model(folder)  # vLLM will replace its config's class
+        self._context = _context(library.config, max_model_len)
+        self.encoder, weights = _opened(library, pin(source, folder), adapter, dtype, device)
         self.engine: Engine
         if device.type == "cuda" and _vllm_serves(library.config):
             self.engine = _vllm(folder, dtype, self._context, sequences, memory_gib)
@@ -76,11 +77,13 @@ class Reasoner:
 
     def read(self, source: ModelSource, adapter: str | None) -> Callable[[], None]:
         """Reads other weights into the host's memory, and returns what puts them in use."""
-        folder = model_folder(source, weights=False, key=_CHECKPOINT)
-        if _shape(empty_model(folder)) != self._shape:
-            raise UserError(f"{source.path} has another shape than the model that is loaded.")
-        encoder, lazy = _opened(source, folder, adapter, self._dtype, torch.device("cpu"))
+        loaded = self._library.config
+        config = type(loaded).from_pretrained(model_folder(source, weights=False, key=_CHECKPOINT))
+        if _arithmetic(config.to_dict()) != _arithmetic(loaded.to_dict()):
+            raise UserError(f"{source.path} has another config than the model that is loaded.")
+        encoder, lazy = _opened(self._library, source, adapter, self._dtype, torch.device("cpu"))
         weights = list(lazy)
+        require_finite_weights(weights, source.path)
 
         def adopt() -> None:
             self.encoder = encoder
@@ -124,7 +127,13 @@ class Reasoner:
             content = b"".join(xxhash.xxh3_128_digest(t.tobytes()) for t in media.tensors.values())
             media = replace(media, key=xxhash.xxh3_128_hexdigest(content))
         limit = min(question.sampling.max_tokens, room)
-        sampling = question.sampling.model_copy(update={"max_tokens": limit})
+        asked, words = question.sampling, self.encoder.tokenizer.vocab_size
+        usable = {  # so that no logit overflows
+            "temperature": asked.temperature * (asked.temperature >= _COLDEST),
+            "repetition_penalty": max(asked.repetition_penalty, _COLDEST),
+            "top_k": min(asked.top_k, words),
+        }
+        sampling = asked.model_copy(update=usable | {"max_tokens": limit})
         return Request(ids, sampling, seed_for(question.seed, "answer"), media)
 
 
@@ -156,17 +165,23 @@ def _context(config: Any, asked: int | None) -> int:
     return asked
 
 
-def _shape(library: Any) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in weights_of(library).items()}
+def _arithmetic(config: dict[Any, Any]) -> dict[Any, Any]:
+    """Without what only tells how and where it was saved."""
+    return {
+        key: _arithmetic(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("dtype", "transformers_version", "use_cache") and str(key)[0] != "_"
+    }
 
 
 def _opened(
-    source: ModelSource, folder: Path, adapter: str | None, dtype: torch.dtype, device: torch.device
+    library: Any, source: ModelSource, adapter: str | None, dtype: torch.dtype, device: torch.device
 ) -> tuple[TokenEncoder, Iterator[tuple[str, Tensor]]]:
+    folder = model_folder(source, weights=False, key=_CHECKPOINT)
     saved = adapter_folder(adapter, _ADAPTER) if adapter else None
     if saved and not (saved / CONFIG).is_file():  # by the user's name for it, not its copy's
         raise UserError(f"{_ADAPTER}: {adapter} is not a PEFT adapter: it has no {CONFIG}.")
-    weights = _weights(empty_model(folder), folder, saved, dtype, device)
+    weights = _weights(library, folder, saved, dtype, device)
     media = remembered_media(saved, MediaSettings()) if saved else MediaSettings()
     model = ModelSettings(path=source.path, revision=source.revision, media=media)
     encoder = TokenEncoder(model, DataSettings(path="-"))
@@ -183,7 +198,7 @@ def _weights(
         return ((name, stored.read(name).to(device, dtype)) for name in names)
     from cosmos_ray.models.adapter import Adapter  # PEFT takes seconds to import
 
-    adapter = Adapter.saved(empty_model(folder), saved, _ADAPTER)  # it rewrites the model
+    adapter = Adapter.saved(copy.deepcopy(library), saved, _ADAPTER)  # it rewrites the model
 
     def merged(name: str) -> Tensor:
         return adapter.merged(name, stored.read(name).to(device), own, dtype).to(dtype)

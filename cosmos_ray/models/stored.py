@@ -1,6 +1,7 @@
 """Between a checkpoint's tensors and its model's, which Transformers may rename or fuse."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -31,6 +32,12 @@ def index_weights(folder: Path) -> dict[str, str]:
         except SafetensorError as error:
             raise UserError(f"{path} is damaged or incomplete: {error}") from None
     return file_of
+
+
+def require_finite_weights(weights: Iterable[tuple[str, Tensor]], origin: str) -> None:
+    for name, weight in weights:
+        if not weight.sum().isfinite():
+            raise UserError(f"{origin}: {name} holds NaN or infinity.")
 
 
 class StoredWeights:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.config import AutoscalingConfig
 
 from cosmos_ray.cluster.placement import choose_device
 from cosmos_ray.config.base import Device
@@ -26,7 +26,7 @@ from cosmos_ray.serving.host import Host
 from cosmos_ray.serving.settings import AppSettings, Endpoint, read_settings
 
 _UNBOUNDED = 100_000  # our own queues have the limits, and answer 429
-_BUSY_AT = {"generate": 2, "chat": 32, "policy": 16, "reward": 2}  # requests for each replica
+_BUSY_AT = {"generate": 2, "chat": 32, "policy": 8, "reward": 2}  # requests for each replica
 _WEIGHT_ON_A_GPU = {"generate": 3, "policy": 3, "chat": 2, "reward": 2}
 _SCALING = {"upscale_delay_s": 5, "downscale_delay_s": 600, "look_back_period_s": 15}
 _COMMON = {
@@ -110,7 +110,4 @@ def _host(post: Post, app: AppSettings) -> Any:
         "graceful_shutdown_timeout_s": 3600,  # a replica that scales down finishes its videos
         "graceful_shutdown_wait_loop_s": 0.5,
     }
-    if post.endpoint == "policy":
-        router = "cosmos_ray.serving.link:PinningRouter"
-        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
     return serve.deployment(Host, **options).bind(post)

@@ -52,6 +52,7 @@ class Bench:
         self._changed = threading.Condition()
         self._waiting: list[Ticket] = []
         self._swap: tuple[Served, Callable[[], None]] | None = None
+        self._refused: str | None = None
         self._stirred, self._armed_at = False, 0.0
         self._closed = threading.Event()
         loaded: Future[Model] = Future()
@@ -157,29 +158,39 @@ class Bench:
             return chosen
 
     def _adopt(self, model: Model, served: Served, adopt: Callable[[], None]) -> None:
-        adopt()
-        model.served, self._swap = served, None
-        self.say(f"{served.name} now serves version {served.version}.")
-        self._on_swap()
+        try:
+            adopt()
+        except Exception as error:
+            if not model.keeps_its_version:
+                raise
+            self._refuse(served.version, error)
+        else:
+            model.served = served
+            self.say(f"{served.name} now serves version {served.version}.")
+            self._on_swap()
+        self._swap = None
+
+    def _refuse(self, version: str | None, error: Exception) -> None:
+        current = self.model.served
+        if not isinstance(error, OSError):  # a store may answer next time
+            self._refused = version
+        log.warning(
+            f"{current.name} stays at version {current.version}: {Failure.of(error).message}"
+        )
 
     def _watch(self) -> None:
         """A version is read once two looks agree on it, and used if it stood still meanwhile."""
         seen: str | None = None
-        failed = None
         while not self._closed.wait(self.model.served.entry.watch_interval_s):
+            if self._swap:
+                continue
             current = self.model.served
             try:
                 before, seen = seen, current.version_now()
-                if (
-                    not self._swap
-                    and seen == before
-                    and seen not in (None, current.version, failed)
-                ):
+                if seen == before and seen not in (None, current.version, self._refused):
                     self._read(describe(current.name, current.entry))
             except Exception as error:  # noqa: BLE001
-                failure = Failure.of(error)
-                failed = seen if failure.by_user else failed  # a store may answer next time
-                log.warning(f"{current.name} stays at version {current.version}: {failure.message}")
+                self._refuse(seen, error)
 
     def _read(self, served: Served) -> None:
         if (adopt := self.model.read(served)) and served.version_now() == served.version:

@@ -113,8 +113,9 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
     if stored and (locate(source.path) / adapter_files.CONFIG).is_file() and not adapter:
         values |= _base_and_adapter(locate(source.path))
     setup = setup_for(GenerateSettings.model_validate(values))
-    card = setup.card
-    policy = conventions_of(card, entry.policy)
+    setup, card, policy = replace(setup, watched=entry.watch), setup.card, None
+    if "policy" in (entry.endpoints or ["policy"]):
+        policy = conventions_of(card, entry.policy, setup.adapter_of("generator"))
     rewards = entry.reward or _as_reward(setup)
     able = {"generate": card.transformer, "chat": card.reasons, "policy": policy, "reward": rewards}
     for endpoint in (endpoint for endpoint in entry.endpoints if not able[endpoint]):

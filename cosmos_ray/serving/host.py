@@ -7,12 +7,13 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from ray import serve
+import ray
 from ray.util.metrics import Counter, Histogram
 
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.serving.bench import Bench, Post
-from cosmos_ray.serving.messages import Done, Event, HandedBack, Refusal, Started
+from cosmos_ray.serving.line import listen
+from cosmos_ray.serving.messages import Done, Event, HandedBack, Held, Hold, Refusal, Started
 from cosmos_ray.serving.models.base import Ticket, log
 
 HAND_BACK_S = 5.0
@@ -21,13 +22,15 @@ _SECONDS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
 
 class Host:
     async def __init__(self, post: Post) -> None:  # type: ignore[misc]
-        self._id = serve.get_replica_context().replica_id.unique_id
+        self._holds: set[str] = set()
         self._meters = _Meters(post)
         try:
             self._bench = await asyncio.to_thread(Bench, post, self._meters.swaps.inc)
         except Exception as error:
             log.error(f"This replica cannot start: {Failure.of(error).message}")
             raise
+        if post.endpoint == "policy":
+            self._lines = await listen(ray.util.get_node_ip_address(), self._holds, self._ask)
 
     async def stream(self, request: Any, since: float) -> AsyncIterator[list[Event]]:
         """All that has happened since the last item, until the request ends."""
@@ -47,17 +50,29 @@ class Host:
                 news = [await events.get(), *(events.get_nowait() for _ in range(events.qsize()))]
                 for event in news:
                     self._meters.note(event, since)
-                yield [replace(e, replica=self._id) if isinstance(e, Started) else e for e in news]
+                if isinstance(news[-1], Held):
+                    self._holds.add(request.key)
+                    news[-1] = replace(news[-1], address=self._lines.sockets[0].getsockname()[:2])
+                yield news
                 if isinstance(news[-1], Done | Refusal | HandedBack):
                     return
         finally:
             timer.cancel()
             self._bench.drop(ticket)
+            if isinstance(request, Hold):
+                self._holds.discard(request.key)
 
     async def call(self, request: Any, since: float) -> Event:
         """Only the end. This is quicker than a stream."""
         async with aclosing(self.stream(request, since)) as stream:  # type: ignore[type-var]
             return [news[-1] async for news in stream][-1]
+
+    async def _ask(self, request: Any) -> Done | Refusal:
+        """Here, however long it waits."""
+        since = time.time()
+        while not isinstance(end := await self.call(request, since), Done | Refusal):
+            pass
+        return end
 
 
 class _Meters:

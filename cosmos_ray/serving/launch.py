@@ -27,8 +27,10 @@ from cosmos_ray.serving.settings import AppSettings
 
 APP_NAME = "cosmos-ray"
 _FOR_AN_EMBEDDED_RAY = {
-    # A robot's pictures then travel with their call. The object store would double the overhead.
+    # A robot's pictures then pass neither the object store nor freshly mapped memory.
     "RAY_max_direct_call_object_size": str(2**22),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # its controller warns of Ray's own code
 }
 _ROUTES = {

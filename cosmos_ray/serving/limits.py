@@ -30,6 +30,8 @@ def check_sample(sample: Sample, limits: Limits) -> None:
     if sample.prompt_upsampling:
         key = "prompt_upsampler_max_tokens"
         require_within(limits, "tokens", key, sample.prompt_upsampler_max_tokens)
+    texts = sample.prompt, sample.negative_prompt, sample.system_prompt
+    require_within(limits, "prompt_characters", "the prompts", sum(len(t or "") for t in texts))
     acts = sample.model_mode in ACTION_MODES
     width, height = size_of(str(sample.image_size if acts else sample.resolution), "16,9")
     if sample.width and sample.height and not acts:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Done, Event, HandedBack, Held, Refusal, Words
@@ -36,14 +35,13 @@ class Link:
         finally:
             self._unfinished -= count
 
-    async def call(self, request: Any, replica: str = "") -> Done:
+    async def call(self, request: Any) -> Done:
         since, tries = time.time(), _Tries(self._name)
-        handle = self._call.options(session_id=replica) if replica else self._call
         while True:
             try:
                 with self._patience():
                     async with asyncio.timeout(self._settings.start_timeout_s):
-                        end = await handle.remote(request, since)
+                        end = await self._call.remote(request, since)
             except LOST as error:
                 await tries.after(error)
                 continue
@@ -110,16 +108,3 @@ class _Tries:
         if final or self._failed == TRIES:
             raise Refusal(503, f"A replica of {self._name} failed. Try again.") from None
         await asyncio.sleep(0.1)
-
-
-class PinningRouter(RequestRouter):
-    """To the replica that `session_id` names, while it runs. Otherwise to the least busy."""
-
-    async def choose_replicas(
-        self,
-        candidate_replicas: Sequence[RunningReplica],
-        pending_request: PendingRequest | None = None,
-    ) -> list[list[RunningReplica]]:
-        named = pending_request and pending_request.metadata.session_id
-        pinned = [each for each in candidate_replicas if each.replica_id.unique_id == named]
-        return [pinned or list(candidate_replicas)]

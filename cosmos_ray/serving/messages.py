@@ -71,6 +71,7 @@ class Held:
 
     version: str
     conventions: Conventions
+    address: tuple[str, int] = ("", 0)  # of its replica's line
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,6 @@ class Score:
 class Started:
     version: str
     batch: int
-    replica: str = ""
 
 
 @dataclass(frozen=True)

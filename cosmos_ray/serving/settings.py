@@ -40,6 +40,7 @@ class Limits(Section):
     steps: PositiveInt = flag(100, "of sampling")
     outputs: PositiveInt = flag(16, "num_outputs of one request")
     tokens: PositiveInt = flag(32768, "of an answer")
+    prompt_characters: PositiveInt = flag(60_000, "of a generator's prompts together")
     input_pixels: PositiveInt = flag(2**24, "of a picture or a frame that is sent")
     input_frames: PositiveInt = flag(20_000, "of a video that is sent")
     items: PositiveInt = flag(256, "of /reward or /predict_batch; messages or media of a chat")

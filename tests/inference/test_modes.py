@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.generator import load_generator
+from cosmos_ray.inference.generator import generator_in, open_studio
 from cosmos_ray.inference.modes import vision
 from cosmos_ray.inference.modes.scene import read_scene
 from cosmos_ray.inference.modes.wording import wording_of
@@ -46,9 +46,8 @@ class Bench:
     def load(self, samples, *flags, device="cpu"):
         file = write_samples(self.folder / "samples.jsonl", *(BASE | each for each in samples))
         plan = plan_of("-i", file, "-o", "out", "--checkpoint-path", self.checkpoint, *flags)
-        card, settings, adapter = plan.setup.card, plan.setup.settings, plan.setup.adapter_of
-        self.card = card
-        generator = load_generator(card, settings, torch.device(device), adapter("generator"))
+        self.card = plan.setup.card
+        generator = generator_in(open_studio(plan.setup, torch.device(device)))
         return generator, [read_scene(job.sample, job.sample.inputs) for job in plan.jobs]
 
     def make(self, samples, *flags, device="cpu"):

@@ -10,7 +10,7 @@ import torch
 from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionCondition
 from PIL import Image
 
-from cosmos_ray.inference.generator import load_generator
+from cosmos_ray.inference.generator import generator_in, open_studio
 from cosmos_ray.inference.modes.scene import read_scene
 from cosmos_ray.video import read_frames, write_video
 from tests.cosmos3 import SIGMAS, footage, plan_of, write_samples
@@ -42,7 +42,7 @@ def ours(request, cosmos3, media, device):
     @functools.cache
     def generator(card_path, *flags):
         setup = plan(card_path, {}, *flags).setup
-        return load_generator(setup.card, setup.settings, torch.device(device))
+        return generator_in(open_studio(setup, torch.device(device)))
 
     def plan(checkpoint, fields, *flags):
         file = write_samples(media / "sample.json", fields)

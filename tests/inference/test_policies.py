@@ -54,6 +54,8 @@ def test_flags_beat_a_file_which_beats_the_checkpoint_which_beats_the_preset(rul
     ("own", "cause"),
     [
         ({"family": "os:system"}, "cannot name code"),
+        ({"Family": "mine.py:Policy"}, "cannot name code"),
+        ({"action-stats-path": "/stats.json"}, "inside the checkpoint"),
         ({"action_stats_path": "../stats.json"}, "inside the checkpoint"),
         ({"preset": "droid", "camera_key": "a"}, "Did you mean camera_keys"),
         ({"preset": "aloha"}, "no preset aloha"),
@@ -78,6 +80,23 @@ def test_state_is_normalised_and_actions_come_back(rules, method, expected):
     assert commands_of(np.array([[2.0]]), {}, found).item() == expected
     sent = {"q": expected, "prompt": "", "observation/image": np.zeros((4, 4, 3), np.uint8)}
     assert observation_of(sent, found, 0).state.item() == 2
+
+
+def test_the_later_statistics_win_in_either_form(rules, tmp_path):
+    own = {"domain_name": "av", "action_stats_path": "s.json", "action_normalization": None}
+    files = {"s.json": {"min": [0], "max": [4]}, "cosmos_ray_policy.json": own}
+    assert rules(files).action_scale == (2,)
+    numbers = {"action_offset": [0], "action_scale": [7], "raw_action_dim": 1}
+    assert rules(**numbers).action_scale == (7,)
+    (tmp_path / "cosmos_ray_policy.json").write_text(json.dumps(numbers))
+    card = Card(ModelSource(path=str(tmp_path / "model")), {})
+    assert conventions_of(card, {}, adapter=str(tmp_path)).action_scale == (7,)
+    assert conventions_of(card, {"action_normalization": "none"}, str(tmp_path)).action_scale == ()
+    with pytest.raises(UserError, match="no statistics"):
+        conventions_of(card, {"action_normalization": "meanstd"}, str(tmp_path))
+    for cause, lists in {"two lists": ([], []), "negative": ([1], [0])}.items():
+        with pytest.raises(UserError, match=cause):
+            rules({"s.json": dict(zip(("min", "max"), lists, strict=True))})
 
 
 def test_droids_gripper_is_inverted_both_ways_and_its_newest_state_counts(rules):

@@ -108,9 +108,9 @@ def droid_observation(seed=0):
     return seen | state | {"observation/gripper_position": np.float32(0.25), "prompt": "Pick."}
 
 
-def retrain(folder):
+def retrain(folder, factor=1.5):
     tensors = load_file(folder / WEIGHTS)
-    save_file({name: 1.5 * tensor for name, tensor in tensors.items()}, folder / "draft")
+    save_file({name: factor * tensor for name, tensor in tensors.items()}, folder / "draft")
     (folder / "draft").replace(folder / WEIGHTS)
 
 

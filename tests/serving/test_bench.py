@@ -30,7 +30,6 @@ from tests.services import wait_for
 from tests.serving.server import (
     PICTURE,
     SMALL_DROID,
-    WEIGHTS,
     Asked,
     bench,
     droid_observation,
@@ -95,9 +94,10 @@ def test_a_generator_takes_new_weights_and_keeps_its_own_if_they_are_broken(
         swapped(replica, lambda: retrain(folder))
         with bench(served(folder), "generate") as fresh:
             assert picture(replica) == (second := picture(fresh)) != first
-        (folder / WEIGHTS).unlink()
-        (folder / WEIGHTS).write_text("half a file")
-        wait_for(lambda: "stays at version" in caplog.text, "the warning", 60)
+        retrain(folder, float("nan"))
+        wait_for(lambda: "NaN" in caplog.text, "the warning", 60)
+        (folder / "vae/diffusion_pytorch_model.safetensors").write_text("half a file, in place")
+        wait_for(lambda: "cannot load" in caplog.text, "the warning", 60)
         assert picture(replica) == second
 
 
@@ -111,6 +111,10 @@ def test_chats_with_and_without_media_run_side_by_side_as_each_would_alone(vlm, 
         asked = [Asked(replica, Conversation(q.messages, q.sampling, 0)) for q in questions]
         assert [each.value().text for each in asked] == list(map(stock.answer, questions))
         assert asked[-1].events[0].batch > 1
+        icy = ask(temperature=1e-44, top_k=2**70)
+        assert Asked(
+            replica, Conversation(icy.messages, icy.sampling, 0)
+        ).value().text == stock.answer(icy)
 
 
 def test_a_runs_new_export_is_swapped_in_only_once_it_is_whole(tiny_model, tmp_path):

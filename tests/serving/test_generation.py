@@ -79,7 +79,9 @@ def test_a_job_shows_its_progress_and_is_cancelled_and_a_full_queue_answers_429(
     status = next(each for each in server.follow(jobs[0]) if each["step"])
     assert (status["status"], status["steps"]) == ("running", 100) and 0 < status["progress"] < 1
     for job in jobs:
-        assert server.delete(f"/jobs/{job['id']}").json()["status"] == "cancelled"
+        with ThreadPoolExecutor() as pool:
+            replies = pool.map(server.delete, [f"/jobs/{job['id']}"] * 3)
+        assert [reply.json()["status"] for reply in replies] == ["cancelled"] * 3
     *_, end = server.follow(server.ok("/jobs", PICTURE))
     assert (end["status"], end["progress"]) == ("succeeded", 1)
     for _ in range(6):  # whichever gateway answers
@@ -121,6 +123,8 @@ def test_outputs_come_in_ranges_and_never_as_a_page(server):
         ({"num_steps": 101}, "--max-steps"),
         ({"num_outputs": 5}, "--max-outputs"),
         ({"model_mode": "reasoner", "max_new_tokens": 49}, "--max-tokens"),
+        ({"prompt": "a" * 60_001}, "--max-prompt-characters"),
+        ({"Model": "nano", "Model_Mode": "reasoner", "model_mode": None}, "under those keys"),
         ({"num_step": 3}, "Did you mean num_steps?"),
         ({"pickle_file": "a.pkl"}, "refused"),
         ({"model_mode": "image2image", "vision_path": b"no picture"}, "cannot decode"),

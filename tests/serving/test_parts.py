@@ -14,10 +14,10 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.language.tokenizer import Tokenizer
 from cosmos_ray.serving.desk.shelf import Shelf, new_id
 from cosmos_ray.serving.desk.sources import Sources
+from cosmos_ray.serving.frames import unpacked
 from cosmos_ray.serving.gateway import api_for
 from cosmos_ray.serving.messages import Refusal
 from cosmos_ray.serving.models.draft import Draft
-from cosmos_ray.serving.routes.openpi import unpacked
 from cosmos_ray.serving.routes.reach import Backends
 from cosmos_ray.serving.settings import AppSettings
 from tests import vision

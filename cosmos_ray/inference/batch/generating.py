@@ -30,9 +30,7 @@ class Generating:
 
     def read(self, setup: Setup) -> Callable[[], None]:
         """Reads a checkpoint, and returns what puts it in use."""
-        studio = open_studio(
-            setup.card, setup.settings, self._device, setup.adapter_of("generator")
-        )
+        studio = open_studio(setup, self._device)
 
         def adopt() -> None:
             if self._generator:  # the card may have no room for both

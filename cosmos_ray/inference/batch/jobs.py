@@ -30,6 +30,7 @@ class Setup:
     embodiments: dict[str, Embodiment]
     guarded: bool
     adapted: Tower | None = None
+    watched: bool = False  # its files may be replaced while it is in use
 
     def adapter_of(self, tower: Tower) -> str | None:
         return self.settings.adapter_path if self.adapted == tower else None

@@ -1,5 +1,7 @@
 """How a policy's numbers and pictures relate to a robot's. Needs no torch."""
 
+import functools
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
@@ -9,8 +11,7 @@ from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.inputs import located
-from cosmos_ray.inference.samples.files import entries_in
-from cosmos_ray.inference.samples.layers import named_file
+from cosmos_ray.inference.policies.statistics import document_in, with_statistics
 from cosmos_ray.inference.samples.schema import VIEWS, Interval, Seed, Tier, one_of
 from cosmos_ray.models.cosmos3.card import KEY, Card
 from cosmos_ray.models.source import model_files, read_json
@@ -22,12 +23,7 @@ _UPSTREAM_KEYS = {
     "conditioning_fps": "fps",
     "domain_name": "domain_name",
 }
-_STATISTICS = {  # by normalisation: the block of a statistics file, and the two lists in it
-    "meanstd": ("global", "mean", "std"),
-    "minmax": ("global", "min", "max"),
-    "quantile": ("global", "q01", "q99"),
-    "quantile_rot": ("global_raw", "q01", "q99"),
-}
+_NUMBERS = {"action_offset", "action_scale"}
 Keys = Annotated[tuple[Text, ...], listed()]
 
 
@@ -121,22 +117,23 @@ _OF_POSES_ON_DROID = {
 }
 
 
-def conventions_of(card: Card, asked: dict[str, Any]) -> Conventions | None:
-    """A preset, under the checkpoint's, under what is `asked`. None if nothing tells of a policy.
+def conventions_of(
+    card: Card, asked: dict[str, Any], adapter: str | None = None
+) -> Conventions | None:
+    """A preset, the checkpoint's, its adapter's and what is `asked`. None if it is no policy.
 
     `asked` may name the `preset`, and a `file` of more conventions.
     """
-    asked = _anchored(asked, locate("."))
+    layers, asked = _stored(card.source), _anchored(asked, locate("."))
+    if adapter and not locate(adapter).is_file():
+        layers += _stored(ModelSource(path=adapter))
     if file := asked.pop("file", None):
-        entry, *_ = entries_in(named_file(file, "--policy-file"))
-        asked = _anchored(entry.values, entry.folder) | asked
-    given = _of_checkpoint(card.source) | asked
-    name = card.source.path.lower().removesuffix("/export").rpartition("/")[2]
-    if not given and "policy" not in name:
-        return None
-    hint = str(given.get("domain_name", name)).lower()
-    preset = given.pop("preset", None) or next((each for each in PRESETS if each in hint), None)
-    if preset is None and not given:
+        layers.append(_anchored(document_in(file, "--policy-file"), locate(file).parent))
+    given = functools.reduce(_over, [*layers, asked])
+    name = card.source.path.removesuffix("/export").rpartition("/")[2]
+    words = re.split(r"[\W_]+", str(given.get("domain_name", name)).lower())
+    preset = given.pop("preset", None) or next((each for each in PRESETS if each in words), None)
+    if not (any([*layers, asked]) or (preset and "policy" in words)):
         return None
     if preset is not None and (preset := str(preset).lower()) not in PRESETS:
         raise UserError(f"--policy: there is no preset {preset}. Choose {' or '.join(PRESETS)}.")
@@ -144,63 +141,42 @@ def conventions_of(card: Card, asked: dict[str, Any]) -> Conventions | None:
     if preset == "droid":
         values |= _OF_EDGE_ON_DROID if card.is_edge else {}
         values |= _OF_POSES_ON_DROID if given.get("action_space") == "midtrain" else {}
-    return _validated(_with_statistics(values | given))
+    return _validated(with_statistics(_over(values, given)))
 
 
-def _of_checkpoint(source: ModelSource) -> dict[str, Any]:
+def _stored(source: ModelSource) -> list[dict[str, Any]]:
     folder = model_files(source, [POLICY_FILE, UPSTREAM_FILE], KEY)
     ours, theirs = (
-        read_json(file) if file.is_file() else {}
+        _tidy(read_json(file)) if file.is_file() else {}
         for file in (folder / POLICY_FILE, folder / UPSTREAM_FILE)
     )
-    if isinstance(ours.get("family"), str) and not ours["family"].isidentifier():
+    if not str(ours.get("family", "cosmos3")).isidentifier():
         raise UserError(f"{POLICY_FILE}: a checkpoint cannot name code. Give --family yourself.")
-    if isinstance(stats := ours.get("action_stats_path"), str):
-        if stats.startswith(("/", "~")) or ".." in stats or "://" in stats:
+    if stats := str(ours.get("action_stats_path", "")):
+        if re.search(r"^[/~\\]|\.\.|://", stats):
             raise UserError(f"{POLICY_FILE}: action_stats_path must be inside the checkpoint.")
         model_files(source, [stats], KEY)
     trained = theirs["policy"] if isinstance(theirs.get("policy"), dict) else {}
     known = {key: trained[old] for old, key in _UPSTREAM_KEYS.items() if trained.get(old)}
-    return known | _anchored(ours, folder)
+    return [known, _anchored(ours, folder)]
+
+
+def _tidy(values: dict[str, Any]) -> dict[str, Any]:
+    return {str(k).strip().lower().replace("-", "_"): v for k, v in values.items() if v is not None}
 
 
 def _anchored(values: dict[str, Any], folder: Place) -> dict[str, Any]:
-    values = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
-    if isinstance(path := values.get("action_stats_path"), str):
+    if isinstance(path := (values := _tidy(values)).get("action_stats_path"), str):
         values["action_stats_path"] = located(path, folder, "action_stats_path")
     return values
 
 
-def _with_statistics(values: dict[str, Any]) -> dict[str, Any]:
-    method, path = values.get("action_normalization"), values.get("action_stats_path")
-    if method == "none":
-        return values | {"action_offset": (), "action_scale": (), "action_stats_path": None}
-    if not isinstance(path, str):
-        if method in _STATISTICS and not values.get("action_scale"):
-            raise UserError(
-                f"This policy's actions are normalised ({method}), and its checkpoint holds no "
-                "statistics. Give --action-stats-path, or --action-normalization none."
-            )
-        return values
-    document = entries_in(named_file(path, "--action-stats-path"))[0].values
-    if method in (None, "auto"):
-        usual = document.get("global", document)
-        method = "meanstd" if isinstance(usual, dict) and "mean" in usual else "minmax"
-    if method not in _STATISTICS:
-        return values
-    block, *names = _STATISTICS[method]
-    try:
-        lists = [list(map(float, document.get(block, document)[name])) for name in names]
-        pairs = list(zip(*lists, strict=True))
-    except (LookupError, TypeError, ValueError):
-        raise UserError(
-            f"--action-stats-path: {method} needs two lists of one length, {' and '.join(names)}, "
-            f"under {block} in {path}."
-        ) from None
-    if method != "meanstd":
-        pairs = [((low + high) / 2, (high - low) / 2) for low, high in pairs]
-    found = {"action_offset": [pair[0] for pair in pairs], "action_scale": [p[1] for p in pairs]}
-    return {"raw_action_dim": len(pairs)} | values | found | {"action_normalization": method}
+def _over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Statistics come as a file or as numbers, and the later form replaces the other."""
+    gone = {"action_stats_path"} if later.keys() & _NUMBERS else set()
+    if later.keys() & {"action_stats_path", "action_normalization"}:
+        gone |= _NUMBERS
+    return {key: value for key, value in earlier.items() if key not in gone} | later
 
 
 def _validated(values: dict[str, Any]) -> Conventions:

@@ -21,7 +21,7 @@ _OF_THE_SAMPLE |= {"num_steps", "guidance", "guidance_interval", "shift"}
 
 class Cosmos3Policy:
     def __init__(self, setup: Setup, rules: Conventions, device: torch.device) -> None:
-        studio = open_studio(setup.card, setup.settings, device, setup.adapter_of("generator"))
+        studio = open_studio(setup, device)
         self._rules, self._generator = rules, Generator(studio)
         domain_id = setup.embodiments[rules.domain_name.lower()].domain_id
         fields = rules.model_dump(include=_OF_THE_SAMPLE)

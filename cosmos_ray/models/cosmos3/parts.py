@@ -12,6 +12,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import KEY, Card
 from cosmos_ray.models.cosmos3.lora import add_adapter
 from cosmos_ray.models.source import TOKENIZER_FILES, model_files, shard_names
+from cosmos_ray.models.stored import require_finite_weights
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -60,6 +61,15 @@ class Parts:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(f"{KEY}: cannot load {folder}: {str(error).splitlines()[0]}") from None
+
+    def let_go_of_files(self, on_host: bool) -> None:
+        """Checks the weights, and copies those that would stay mapped from their files."""
+        sound = [self.sound] if self.card.transformer["sound_gen"] else []
+        for part in (self.transformer, self.vae, *sound):
+            require_finite_weights(part.named_parameters(), self.card.source.path)
+            for name, weight in part.named_parameters():
+                if on_host or name.startswith("embed_tokens"):
+                    weight.data = weight.data.clone()
 
     def _load(self, part: str, kind: Any) -> Any:
         index, source = f"{part}/{_WEIGHTS}.index.json", self.card.source

@@ -38,9 +38,16 @@ def admit(
     resolve = Resolver(setup.card, setup.embodiments, folder, {}, setup.settings.sampler, find)
     samples, warnings = resolve(Entry(values, "the body", folder.parent, "sample"))
     first = samples[0]
-    if (first.model_mode == "reasoner") != reasons:
-        raise UserError("model_mode: write it in the request itself, under that very key.")
+    if (first.model_mode == "reasoner") != reasons or named(
+        models, [endpoint], first.model
+    ) != model:
+        raise UserError("model, model_mode: write these in the request itself, under those keys.")
+    try:
+        first.model_dump_json()
+    except ValueError:
+        raise UserError("The sample holds half of a Unicode character.") from None
     require_within(limits, "outputs", "num_outputs", len(samples))
+    require_within(limits, "queue", "num_outputs", len(samples))
     check_sample(first, limits)
     require_runnable(first, setup, dry=False)
     here = not reasons and Job(first, "").awaits_upsampling

@@ -48,6 +48,12 @@ def _answering(method: Callable[..., Any]) -> Callable[..., Any]:
     return answer
 
 
+def _stop(job: Job, task: "asyncio.Task[None]") -> None:
+    if not job.ending:
+        job.ending = True
+        task.cancel()
+
+
 class Desk:
     async def __init__(  # type: ignore[misc]
         self, settings: AppSettings, models: Sequence[Served], handles: Mapping[str, Any]
@@ -71,7 +77,7 @@ class Desk:
         try:
             await asyncio.wait([task])
         finally:
-            task.cancel()
+            _stop(job, task)
         return job.status
 
     @_answering
@@ -84,7 +90,8 @@ class Desk:
     @_answering
     async def cancel(self, id: str) -> Any:
         if id in self._jobs:
-            (task := self._jobs[id][1]).cancel()
+            job, task = self._jobs[id]
+            _stop(job, task)
             await asyncio.wait([task])
         return await self.status(id)
 
@@ -142,9 +149,9 @@ class Desk:
             end = {"status": "cancelled"}
         except Exception as error:  # noqa: BLE001
             end = failed(_refusal_of(error))
+        job.ending = True
         try:
-            with suppress(asyncio.CancelledError):  # it is too late for that
-                await asyncio.to_thread(self._shelf.note, job.id, job.status | end)
+            await asyncio.to_thread(self._shelf.note, job.id, job.status | end)
         except OSError as error:
             end = failed(_refusal_of(error))
         finally:

@@ -24,6 +24,7 @@ class Job:
     def __init__(self, id: str, admitted: Admitted, files: dict[str, Any]) -> None:
         self.id, self._admitted, self._files = id, admitted, files
         self._shares = [0.0] * len(admitted.samples)
+        self.ending = False  # from then on, nothing may interrupt the note of its end
         self.changed = asyncio.Event()  # set once, and then replaced
         self.status: dict[str, Any] = {
             "id": id,

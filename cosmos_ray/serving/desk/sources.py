@@ -16,7 +16,8 @@ from cosmos_ray.serving.settings import AppSettings
 from cosmos_ray.storage import Place, locate
 
 MAX_REDIRECTS, DOWNLOAD_TIMEOUT_S = 5, 120.0
-_LONGEST_NAME = 4096
+MAX_PARSED_BYTES, _PARSED = 2**20, ("defaults_file", "prompt_path", "negative_prompt_file")
+_LONGEST_NAME, _LONGEST_PART = 4096, 255
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
@@ -31,17 +32,23 @@ class Sources:
         if len(text) > _LONGEST_NAME or text.startswith("data:"):
             raise UserError(f"{key}: name a file or a URL. Send a file's content to /uploads.")
         try:
-            source = located(text, folder, key)
+            os.fsencode(source := located(text, folder, key))
         except (OSError, ValueError):
             raise UserError(f"{key}: {text!r:.100} is not a path.") from None
         if is_url(source):
             self._allowed(source, key)
-        elif not self._may_read(source):
+            return source
+        if max(map(len, os.fsencode(source).split(b"/"))) > _LONGEST_PART:
+            raise UserError(f"{key}: {text!r:.100} is too long for a file's name.")
+        if not self._may_read(source):
             raise Refusal(
                 403,
                 f"{key}: this server may not read {text!r:.200}. Send the file to /uploads, or "
                 "start the server with --allowed-folders.",
             )
+        file = locate(source)
+        if key in _PARSED and file.is_file() and file.stat().st_size > MAX_PARSED_BYTES:
+            raise Refusal(413, f"{key}: it is over this server's limit of 1 MiB.")
         return source
 
     async def read(self, source: str, key: str) -> bytes:

@@ -69,6 +69,7 @@ class Model:
 
     served: Served
     lingers = False  # whether a batch is worth waiting for
+    keeps_its_version = False  # whether it is whole after a swap has failed
 
     @property
     def busy(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.reasoning import question_for
 from cosmos_ray.inference.batch.stage import Guard
 from cosmos_ray.inference.reasoner import Question, Reasoner
@@ -60,7 +61,7 @@ class ChatModel(Model):
             ticket.start(self.served.version, len(self._running) + 1)
             with ticket.alone():
                 self._begin(ticket)
-        for key, tokens in engine.step().items() if self._running else ():
+        for key, tokens in self._step().items():
             if running := self._running.get(key):
                 self._advance(running, tokens)
         for key, running in list(self._running.items()):
@@ -70,6 +71,17 @@ class ChatModel(Model):
 
     def read(self, served: Served) -> Callable[[], None]:
         return self._reasoner.read(served.setup.card.source, served.setup.adapter_of("reasoner"))
+
+    def _step(self) -> dict[str, list[int]]:
+        try:
+            return self._reasoner.engine.step() if self._running else {}
+        except Exception as error:
+            if self._seat.device.type == "cuda":  # nothing is known of the engine's state
+                raise
+            for running in self._running.values():
+                running.ticket.fail(Failure.of(error))
+                running.ticket.dropped = True
+            return {}
 
     def _begin(self, ticket: Ticket) -> None:
         asked, tokenizer = ticket.request, self._reasoner.encoder.tokenizer

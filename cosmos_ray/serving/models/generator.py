@@ -17,6 +17,7 @@ from cosmos_ray.serving.messages import Made, Step
 from cosmos_ray.serving.models.base import Model, Seat, Ticket, unpacked
 
 BATCH_TOKENS = 16384  # with more, the card is full, and a batch only delays its first sample
+_TEXT_TOKENS_FOR_ONE = 8  # a text is read once, and then only takes memory
 _ONE_PICTURE = memory.Load(tokens=2048, text_tokens=2048, pixels=2**20, frames=1)
 
 
@@ -37,7 +38,8 @@ class GeneratorModel(Model):
         chosen, room = list[Ticket](), self.served.setup.settings.max_model_len or BATCH_TOKENS
         for ticket in waiting:
             sample = ticket.request.sample
-            tokens = memory.load_of([sample]).tokens
+            load = memory.load_of([sample])
+            tokens = load.tokens + load.text_tokens // _TEXT_TOKENS_FOR_ONE
             alike = sample.num_steps == waiting[0].request.sample.num_steps
             if not chosen or (alike and tokens <= room and len(chosen) < self._batch):
                 chosen.append(ticket)
@@ -56,12 +58,15 @@ class GeneratorModel(Model):
             jobs = {}
             for ticket in tickets:
                 ticket.start(self.served.version, len(tickets))
-                folder, files = stack.enter_context(unpacked(order := ticket.request))
-                sample = order.sample.reading(files).model_copy(update={"output_dir": str(folder)})
-                jobs[folder.name] = ticket, Job(sample, folder.name, upsampled=order.upsampled)
+                with ticket.alone():
+                    folder, files = stack.enter_context(unpacked(order := ticket.request))
+                    sample = order.sample.reading(files)
+                    sample = sample.model_copy(update={"output_dir": str(folder)})
+                    jobs[folder.name] = ticket, Job(sample, folder.name, upsampled=order.upsampled)
             for outcome in self._worker.run([job for _, job in jobs.values()]):
                 ticket, job = jobs[outcome.label]
-                _deliver(ticket, Path(job.sample.output_dir), outcome)
+                with ticket.alone():
+                    _deliver(ticket, Path(job.sample.output_dir), outcome)
 
     def read(self, served: Served) -> Callable[[], None]:
         return cast(Generating, self._worker.stage).read(served.setup)

@@ -33,6 +33,8 @@ class _Loaded:
 
 
 class PolicyModel(Model):
+    keeps_its_version = True
+
     def __init__(self, served: Served, seat: Seat) -> None:
         self.served, self._seat = served, seat
         self._versions: dict[str, _Loaded] = {}
@@ -58,7 +60,7 @@ class PolicyModel(Model):
             elif hold := self._holds.get(ticket.request.hold):
                 acts.setdefault(hold.version, []).append(ticket)
             else:
-                ticket.tell(Refusal(410, "This replica does not hold the connection."))
+                ticket.tell(Refusal(503, "The connection was closed. Connect again."))
         for version, together in acts.items():
             self._start(version, together)
         self._holds = {key: hold for key, hold in self._holds.items() if not hold.dropped}

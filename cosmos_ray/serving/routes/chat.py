@@ -25,8 +25,6 @@ from cosmos_ray.serving.messages import Conversation, Done, Refusal, Reply, Word
 from cosmos_ray.serving.routes.openai_format import ChatRequest, ImagePart, TextPart
 from cosmos_ray.serving.routes.reach import EVENT_HEADERS, Backends, Reach, as_event, decoded
 
-_COLDEST = 1e-5  # below this temperature, logits would overflow
-
 router = APIRouter(prefix="/v1", tags=["chat"])
 
 
@@ -121,9 +119,8 @@ async def _conversation(request: ChatRequest, reach: Backends) -> Conversation:
     own = request.model_dump(
         include={"top_p", "presence_penalty", "repetition_penalty", "logit_bias"}
     )
-    temperature = request.temperature * (request.temperature >= _COLDEST)
     sampling = Sampling(
-        max_tokens=tokens, temperature=temperature, top_k=max(request.top_k, 0), **own
+        max_tokens=tokens, temperature=request.temperature, top_k=max(request.top_k, 0), **own
     )
     seed = secrets.randbits(62) if request.seed is None else request.seed
     return Conversation(messages, sampling, seed, request.stop, request.stream, request.video_fps)

@@ -79,9 +79,9 @@ class ChatRequest(Lenient):
     max_completion_tokens: NewTokens | None = None
     temperature: Temperature = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[TopK, Field(le=2**31 - 1)] = 0
+    top_k: TopK = 0
     presence_penalty: Presence = 0.0
-    repetition_penalty: Annotated[Repetition, Field(ge=0.01)] = 1.0
+    repetition_penalty: Repetition = 1.0
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=256)], ...], listed()] = (

@@ -51,7 +51,7 @@ def progress_of(job: Mapping[str, Any]) -> str:
     if job["status"] == "running" and job["steps"]:
         text = f"Step {job['step']} of {job['steps']}"
     notes = "".join(f"<br><small>{html.escape(each)}</small>" for each in job.get("warnings", ()))
-    value = f' value="{job["progress"]}"' * bool(job.get("progress"))
+    value = f' value="{done}"' if (done := job.get("progress")) else ""
     shown = job["status"] in ("queued", "running")
     bar = f'<progress{value} style="width: 100%"></progress>' * shown
     return f'{bar}<p role="status">{html.escape(text)}{notes}</p>'

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_core import from_json
+from ray.exceptions import TaskCancelledError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
@@ -83,7 +84,7 @@ class Gate:
             if scope["type"] == "http":
                 receive = await self._read_body(scope, receive)
             return await self._app(scope, receive, sending)
-        except ClientDisconnect:
+        except (ClientDisconnect, TaskCancelledError):  # Serve's proxy may tell it either way
             return None
         except Refusal as error:
             refusal = error

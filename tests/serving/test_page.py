@@ -48,7 +48,7 @@ def test_a_person_makes_an_image_a_video_actions_and_text(page):
     expect(page.get_by_label("num_frames")).to_be_visible()
     file = {"name": "first <b>.png", "mimeType": "image/png", "buffer": png()}
     page.locator("input[type=file]").first.set_input_files(file)
-    expect(page.get_by_text("first", exact=False).first).to_be_visible()
+    expect(page.locator("#preview img")).to_have_js_property("naturalWidth", 32)
     generate(page, num_frames="33", num_steps="100")
     expect(page.locator("#progress")).to_contain_text(" of 100")
     page.get_by_role("button", name="Cancel").click()

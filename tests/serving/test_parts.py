@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from openpi_client import msgpack_numpy
+from ray.exceptions import TaskCancelledError
 from starlette.testclient import TestClient
 
 from cosmos_ray.errors import UserError
@@ -15,6 +16,7 @@ from cosmos_ray.models.language.tokenizer import Tokenizer
 from cosmos_ray.serving.desk.shelf import Shelf, new_id
 from cosmos_ray.serving.desk.sources import Sources
 from cosmos_ray.serving.frames import unpacked
+from cosmos_ray.serving.gate import Gate
 from cosmos_ray.serving.gateway import api_for
 from cosmos_ray.serving.messages import Refusal
 from cosmos_ray.serving.models.draft import Draft
@@ -50,6 +52,15 @@ def test_the_token_comes_as_each_client_sends_it():
     assert client.get("/models", auth=("me", TOKEN), headers=foreign).status_code == 403
     for value in ("", TOKEN, f"Bearer {TOKEN}x", "Basic !", "Basic A"):
         assert client.get("/models", headers={"Authorization": value}).status_code == 401
+
+
+def test_a_client_that_leaves_is_not_logged_as_a_failure(caplog):
+    async def gone(*_):
+        raise TaskCancelledError
+
+    scope = {"type": "http", "path": "/healthz", "headers": []}
+    asyncio.run(Gate(None, None, AppSettings().limits)(scope, gone, None))
+    assert caplog.records == []
 
 
 def test_a_body_is_read_as_people_save_it_and_no_failure_shows_a_trace():

@@ -1,8 +1,11 @@
 """From the page's fields to a request, and from a job's status to what the page shows."""
 
+import base64
 import html
 import json
+import mimetypes
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from cosmos_ray.errors import UserError
@@ -10,6 +13,7 @@ from cosmos_ray.inference.samples.schema import ACTION_MODES, IMAGE_MODES, VIDEO
 from cosmos_ray.serving.catalog import Served
 
 FILES = ("vision_path", "sound_path", "action_path")
+_PREVIEW_BYTES = 8 * 2**20
 
 
 def modes_of(model: Served) -> list[str]:
@@ -42,6 +46,16 @@ def request_of(model: str, mode: str, values: Mapping[str, Any], more: str) -> d
         raise UserError('More fields: write an object, such as {"fps": 24}.')
     filled = {key: values[key] for key in fields_of(mode) if values.get(key) not in (None, "")}
     return filled | others | {"model": model, "model_mode": mode}
+
+
+def preview_of(upload: str | None) -> str:
+    """The browser decodes it, so a bad file costs the server nothing."""
+    if not upload or Path(upload).stat().st_size > _PREVIEW_BYTES:
+        return ""
+    kind = mimetypes.guess_type(Path(upload).name)[0] or ""
+    tags = {"image": '<img {} alt="Your upload">', "video": "<video {} controls muted></video>"}
+    source = f"data:{kind};base64,{base64.b64encode(Path(upload).read_bytes()).decode()}"
+    return tags.get(kind.split("/")[0], "").format(f'src="{source}" style="max-height: 220px"')
 
 
 def progress_of(job: Mapping[str, Any]) -> str:

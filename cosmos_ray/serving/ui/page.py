@@ -32,6 +32,7 @@ def mounted(
         Studio(shown, desk).blocks.queue(default_concurrency_limit=None, api_open=False),
         "/ui",
         theme=theme,
+        css=".file-preview .download { display: none }",  # Gradio's route for files is closed
         footer_links=[],
         max_file_size=settings.limits.body_bytes,
         show_error=False,
@@ -60,7 +61,7 @@ class Studio:
         first = next(iter(self._models.values()))
         modes, fields = form.modes_of(first), dict[str, Any]()
         with gr.Row():
-            self._model = gr.Dropdown(list(self._models), value=first.name, label="Model")
+            self._model = gr.Dropdown(list(self._models), value=first.name, label="Model", scale=2)
             self._mode = gr.Dropdown(modes, value=modes[0], label="Mode")
         fields["prompt"] = gr.Textbox(label="Prompt", lines=3)
         labels = ("Image or video", "Sound", "Actions (JSON)")
@@ -84,7 +85,7 @@ class Studio:
         self._fields = fields
 
     def _lay_out_the_result(self) -> None:
-        self._job = gr.State("")
+        self._job, self._preview = gr.State(""), gr.HTML(elem_id="preview")
         self._progress, self._media = gr.HTML(elem_id="progress"), gr.HTML(elem_id="media")
         self._text = gr.Textbox(label="Answer", lines=6, visible=False)
         self._actions = gr.Dataframe(label="Actions", visible=False, elem_id="actions")
@@ -95,6 +96,8 @@ class Studio:
         fields, quiet = list(self._fields.values()), {"show_progress": "hidden"}
         self._model.change(self._offer_modes, self._model, self._mode, **quiet)
         self._mode.change(self._show_fields, self._mode, fields, **quiet)
+        for source in (upload := [self._mode, self._fields["vision_path"]]):
+            source.change(self._show_upload, upload, self._preview, **quiet)
         shown = [self._job, self._progress, self._media, self._text, self._actions, self._response]
         asked = [self._model, self._mode, self._more, *fields]
         self._start.click(self._generate, asked, shown, **quiet)
@@ -105,6 +108,9 @@ class Studio:
 
     def _show_fields(self, mode: str) -> list[Any]:
         return [gr.update(visible=key in form.fields_of(mode)) for key in self._fields]
+
+    def _show_upload(self, mode: str, upload: str | None) -> str:
+        return form.preview_of(upload if "vision_path" in form.fields_of(mode) else None)
 
     async def _cancel(self, job: str) -> None:
         if job:

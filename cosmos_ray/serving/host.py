@@ -12,8 +12,8 @@ from ray.util.metrics import Counter, Histogram
 
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.serving.bench import Bench, Post
-from cosmos_ray.serving.line import listen
-from cosmos_ray.serving.messages import Done, Event, HandedBack, Held, Hold, Refusal, Started
+from cosmos_ray.serving.line import Lines
+from cosmos_ray.serving.messages import Done, Event, HandedBack, Held, Refusal, Started
 from cosmos_ray.serving.models.base import Ticket, log
 
 HAND_BACK_S = 5.0
@@ -22,7 +22,6 @@ _SECONDS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
 
 class Host:
     async def __init__(self, post: Post) -> None:  # type: ignore[misc]
-        self._holds: set[str] = set()
         self._meters = _Meters(post)
         try:
             self._bench = await asyncio.to_thread(Bench, post, self._meters.swaps.inc)
@@ -30,7 +29,8 @@ class Host:
             log.error(f"This replica cannot start: {Failure.of(error).message}")
             raise
         if post.endpoint == "policy":
-            self._lines = await listen(ray.util.get_node_ip_address(), self._holds, self._ask)
+            self._lines = Lines(self._ask)
+            await self._lines.listen(ray.util.get_node_ip_address())
 
     async def stream(self, request: Any, since: float) -> AsyncIterator[list[Event]]:
         """All that has happened since the last item, until the request ends."""
@@ -51,16 +51,14 @@ class Host:
                 for event in news:
                     self._meters.note(event, since)
                 if isinstance(news[-1], Held):
-                    self._holds.add(request.key)
-                    news[-1] = replace(news[-1], address=self._lines.sockets[0].getsockname()[:2])
+                    address = self._lines.expect(request.key, lambda: tell(HandedBack()))
+                    news[-1] = replace(news[-1], address=address)
                 yield news
                 if isinstance(news[-1], Done | Refusal | HandedBack):
                     return
         finally:
             timer.cancel()
             self._bench.drop(ticket)
-            if isinstance(request, Hold):
-                self._holds.discard(request.key)
 
     async def call(self, request: Any, since: float) -> Event:
         """Only the end. This is quicker than a stream."""

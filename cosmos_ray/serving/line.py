@@ -7,38 +7,56 @@ begins with the hold's key, which only those two know.
 
 import asyncio
 import secrets
+import socket
 import struct
-from collections.abc import Awaitable, Callable, Container
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from typing import Any
 
 from cosmos_ray.serving.frames import packed, unpacked
 from cosmos_ray.serving.link import Link
 from cosmos_ray.serving.messages import Act, Done, Held, Hold, Refusal
 
-_KEY_LETTERS, _GREETING_S = 32, 10.0
+_KEY_LETTERS, _SILENCE_S = 32, 20
 _BUFFER_BYTES = 2**24
 _HEAD = struct.Struct("!QI")  # a frame's turn and length
 _BROKEN = (OSError, asyncio.IncompleteReadError)
 
 
-async def listen(
-    host: str, holds: Container[str], ask: Callable[[Act], Awaitable[Done | Refusal]]
-) -> asyncio.Server:
+class Lines:
     """The replica's end."""
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(*_BROKEN):
-            greeting = await asyncio.wait_for(reader.readexactly(_KEY_LETTERS), _GREETING_S)
-            while (key := greeting.decode("latin-1")) in holds:
+    def __init__(self, ask: Callable[[Act], Awaitable[Done | Refusal]]) -> None:
+        self._ask = ask
+        self._expected: dict[str, Callable[[], None]] = {}
+
+    async def listen(self, host: str) -> None:
+        self._server = await asyncio.start_server(self._answer, host, 0, limit=_BUFFER_BYTES)
+
+    def expect(self, key: str, release: Callable[[], None]) -> tuple[str, int]:
+        """The address. `release` is called when the line ends or never comes: gateways die."""
+        self._expected[key] = release
+        asyncio.get_running_loop().call_later(_SILENCE_S, self._give_up, key)
+        return self._server.sockets[0].getsockname()[:2]
+
+    def _give_up(self, key: str) -> None:
+        if release := self._expected.pop(key, None):
+            release()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(*_BROKEN), ExitStack() as ending:
+            _break_on_silence(writer)
+            greeting = await asyncio.wait_for(reader.readexactly(_KEY_LETTERS), _SILENCE_S)
+            if not (release := self._expected.pop(key := greeting.decode("latin-1"), None)):
+                return
+            ending.callback(release)
+            while True:
                 turn, frame = await _receive(reader)
                 try:
-                    end = await ask(Act((unpacked(frame),), turn, key))
+                    end = await self._ask(Act((unpacked(frame),), turn, key))
                 except Refusal as refusal:
                     end = refusal
                 await _send(writer, turn, packed(_as_map(end)))
-
-    return await asyncio.start_server(answer, host, 0, limit=_BUFFER_BYTES)
 
 
 class Line:
@@ -59,10 +77,11 @@ class Line:
         self._version = held.version
         try:
             opening = asyncio.open_connection(*held.address, limit=_BUFFER_BYTES)
-            self._reader, self._writer = await asyncio.wait_for(opening, _GREETING_S)
+            self._reader, self._writer = await asyncio.wait_for(opening, _SILENCE_S)
         except OSError:
             raise Refusal(503, "The policy's replica cannot be reached. Connect again.") from None
         self._open.callback(self._writer.close)
+        _break_on_silence(self._writer)
         self._writer.write(key.encode())
         return held
 
@@ -94,7 +113,19 @@ def _as_map(end: Done | Refusal) -> dict[str, Any]:
     return {"actions": decision.actions, "seconds": end.seconds} | video
 
 
+def _break_on_silence(writer: asyncio.StreamWriter) -> None:
+    """A node that vanishes closes nothing. One that is only slow still answers the probes."""
+    line = writer.get_extra_info("socket")
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": _SILENCE_S}
+    for name, value in (options | {"TCP_USER_TIMEOUT": 1000 * _SILENCE_S}).items():
+        with suppress(AttributeError, OSError):  # not every system has each
+            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 async def _send(writer: asyncio.StreamWriter, turn: int, frame: bytes) -> None:
+    if writer.is_closing():  # uvloop would raise a RuntimeError
+        raise ConnectionResetError
     writer.writelines([_HEAD.pack(turn, len(frame)), frame])
     await writer.drain()
 

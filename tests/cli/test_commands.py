@@ -29,6 +29,7 @@ def test_help_and_recipes_import_neither_torch_nor_ray(word, expected):
     assert expected in output and heavy == ""
 
 
+@pytest.mark.runs
 def test_a_dry_run_counts_rows_shows_placement_and_starts_nothing(recipe, tmp_path):
     output, heavy = loaded_by("train", recipe, "--dry-run", "trainer.workers=2", "rl.kl_beta=0.1")
     assert "rows: 10\n" in output and "ray" not in heavy

@@ -40,6 +40,7 @@ def test_pitfall_27_the_shortfall_is_named(nodes, message):
     assert message in shortfall(lay_out(GPU_RUN), nodes)
 
 
+@pytest.mark.runs
 def test_pitfall_28_importing_the_package_leaves_cuda_untouched():
     script = """
 import importlib, pkgutil, sys, torch, cosmos_ray

@@ -13,7 +13,7 @@ import cosmos_ray
 from tests import support
 from tests.services import wait_for
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 class Launch:

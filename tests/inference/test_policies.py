@@ -1,4 +1,4 @@
-"""A policy's conventions, against values worked out by hand."""
+"""A policy's conventions, against values that the tests write out."""
 
 import json
 from types import SimpleNamespace
@@ -94,6 +94,14 @@ def test_the_later_statistics_win_in_either_form(rules, tmp_path):
     assert conventions_of(card, {"action_normalization": "none"}, str(tmp_path)).action_scale == ()
     with pytest.raises(UserError, match="no statistics"):
         conventions_of(card, {"action_normalization": "meanstd"}, str(tmp_path))
+    assert conventions_of(card, {}, str(tmp_path)).action_normalization == "meanstd"
+    named = numbers | {"action_normalization": "minmax"}
+    (tmp_path / "cosmos_ray_policy.json").write_text(json.dumps(named))
+    for same in ("auto", "MinMax"):
+        kept = conventions_of(card, {"action_normalization": same}, str(tmp_path))
+        assert kept.action_scale == (7,)
+    with pytest.raises(UserError, match="is none"):
+        rules(**numbers, action_normalization="none")
     for cause, lists in {"two lists": ([], []), "negative": ([1], [0])}.items():
         with pytest.raises(UserError, match=cause):
             rules({"s.json": dict(zip(("min", "max"), lists, strict=True))})

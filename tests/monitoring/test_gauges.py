@@ -126,6 +126,7 @@ def serving(text):
             server.shutdown()
 
 
+@pytest.mark.runs
 def test_prometheus_answers_every_query_of_the_dashboard(sent, tmp_path):
     run, discovery = 'a "b".é', tmp_path / "ray" / "discovery.json"
     with closing(Gauges(run)) as gauges:

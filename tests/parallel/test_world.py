@@ -9,6 +9,7 @@ from cosmos_ray.parallel.world import World
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.1"], ids=["one node", "several nodes"])
+@pytest.mark.runs
 def test_pitfall_29_groups_that_start_at_once_never_meet_each_other(address):
     def start(group):
         worlds = [World(rank, 2, torch.device("cpu")) for rank in range(2)]

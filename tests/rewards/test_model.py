@@ -147,6 +147,7 @@ def test_a_visible_card_is_not_taken_unless_asked_for(decoder, monkeypatch):
     assert reward(Candidates(Example("3+4=", {}, None, "row"), ["7"], [[1]])) == expected
 
 
+@pytest.mark.runs
 def test_the_worker_scores_groups_of_one_and_shows_a_prompts_text(decoder):
     batch = groups_of_one([{"role": "user", "content": PICTURED}], TEXTS)
     with worker(term(decoder)) as scorer:

@@ -90,12 +90,16 @@ def test_a_job_shows_its_progress_and_is_cancelled_and_a_full_queue_answers_429(
 
 
 def test_a_client_that_leaves_frees_its_places(server):
+    def statuses():
+        notes = set(server.folder.glob("outputs/*/job.json")) - earlier
+        return sorted(json.loads(note.read_text())["status"] for note in notes)
+
+    earlier = set(server.folder.glob("outputs/*/job.json"))
     with ThreadPoolExecutor() as pool:
         for _ in range(2):
             pool.submit(server.post, "/generate", json=LONG | {"num_outputs": 4}, timeout=1)
     wait_for(lambda: server.post("/generate", json=PICTURE).ok, "a place")
-    notes = [json.loads(f.read_text()) for f in sorted(server.folder.glob("outputs/*/job.json"))]
-    assert [note["status"] for note in notes[-3:]].count("cancelled") == 2
+    wait_for(lambda: statuses() == ["cancelled", "cancelled", "succeeded"], "both to end", 30)
 
 
 def test_a_job_that_an_earlier_server_left_unfinished_is_a_retryable_failure(server):

@@ -155,6 +155,17 @@ def test_a_robot_keeps_its_version_through_a_swap_and_a_replicas_death(cosmos3, 
         wait_for(lambda: not unchanged(WebsocketClientPolicy("127.0.0.1", server.port)), "the swap")
         assert all(map(unchanged, robots * 3))
 
+        def newest():
+            reply = server.get("/info")
+            return reply.json()["details"]["m"].get("version") if reply.ok else None
+
+        # The connections of a gateway that dies hold the old version no longer.
+        wait_for(lambda: len({newest() for _ in range(20)}) == 1, "both replicas' swaps")
+        second = newest()
+        replicas(server, "gateway")[0].kill()
+        retrain(folder)
+        wait_for(lambda: all(newest() not in (None, second) for _ in range(20)), "another swap")
+
 
 def test_a_model_and_the_outputs_may_be_on_s3(cosmos3, s3, tmp_path):
     local, remote = shutil.copytree(cosmos3("nano"), tmp_path / "m"), locate(BUCKET) / "run/export"

@@ -201,6 +201,7 @@ def test_patience_begins_with_the_first_answer(url, s3):
     mending.join()
 
 
+@pytest.mark.slow
 def test_a_long_outage_ends_the_run_and_spares_the_last_checkpoint(
     recipe, local, url, s3, tmp_path, monkeypatch
 ):

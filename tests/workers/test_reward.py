@@ -38,6 +38,7 @@ def test_a_weighted_sum_leaves_out_terms_that_do_not_apply():
         assert math.isnan(rewards(scorer, "7")[0])
 
 
+@pytest.mark.runs
 def test_pitfall_32_an_endless_scorer_is_killed_and_counted_and_the_next_call_works():
     with worker("endless_on_loop", timeout_s=0.5, max_timeouts=1) as scorer:
         first = scorer._processes[0]._child

@@ -11,7 +11,7 @@ from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.inputs import located
-from cosmos_ray.inference.policies.statistics import document_in, with_statistics
+from cosmos_ray.inference.policies.statistics import document_in, method_in, with_statistics
 from cosmos_ray.inference.samples.schema import VIEWS, Interval, Seed, Tier, one_of
 from cosmos_ray.models.cosmos3.card import KEY, Card
 from cosmos_ray.models.source import model_files, read_json
@@ -174,8 +174,11 @@ def _anchored(values: dict[str, Any], folder: Place) -> dict[str, Any]:
 def _over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Statistics come as a file or as numbers, and the later form replaces the other."""
     gone = {"action_stats_path"} if later.keys() & _NUMBERS else set()
-    if later.keys() & {"action_stats_path", "action_normalization"}:
+    was, now = method_in(earlier), method_in(later)
+    if "action_stats_path" in later or now not in ("auto", was):
         gone |= _NUMBERS
+    if was == "none" and later.keys() & {"action_stats_path", *_NUMBERS}:
+        gone.add("action_normalization")
     return {key: value for key, value in earlier.items() if key not in gone} | later
 
 

@@ -24,15 +24,23 @@ def document_in(path: str, flag: str) -> dict[str, Any]:
     return first.values
 
 
+def method_in(conventions: dict[str, Any]) -> str:
+    return str(conventions.get("action_normalization", "auto")).strip().lower()
+
+
 def with_statistics(conventions: dict[str, Any]) -> dict[str, Any]:
-    method = str(conventions.get("action_normalization", "auto")).strip().lower()
+    method, numbers = method_in(conventions), conventions.get("action_scale")
     if not isinstance(path := conventions.get("action_stats_path"), str):
-        if method in _STATISTICS and not conventions.get("action_scale"):
+        if method == "none" and numbers:
+            raise UserError("policy.action_scale: action_normalization is none. Remove one.")
+        if method in _STATISTICS and not numbers:
             raise UserError(
                 f"This policy's actions are normalised ({method}), and it has no statistics for "
                 "that. Give --action-stats-path, or --action-normalization none."
             )
-        return conventions | {"action_normalization": "none" if method == "auto" else method}
+        if method == "auto":
+            method = "meanstd" if numbers else "none"
+        return conventions | {"action_normalization": method}
     if method not in ("auto", *_STATISTICS):
         return conventions | {"action_normalization": method, "action_stats_path": None}
     document = document_in(path, "--action-stats-path")

@@ -24,6 +24,14 @@ def program(name):
     return give_up(f"needs {name}: run `make tools`, or install it")
 
 
+def without_a_network():
+    """The words that run a command in a network namespace of its own."""
+    words = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+    if not shutil.which("unshare") or subprocess.run([*words, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    return words
+
+
 def free_ports(count):
     """Below the range of outgoing connections, which would take them before a server does."""
     ports = []

@@ -1,19 +1,18 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.services import without_a_network
+
 pytestmark = pytest.mark.ray
-ISOLATE = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
 
 
 def test_pitfall_30_embedded_ray_keeps_to_loopback_and_out_of_the_users_home(recipe, tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"]).returncode:
-        pytest.skip("needs a network namespace")
+    isolate = without_a_network()
     home = tmp_path / "home"
     home.mkdir()
     ours = ("RAY_", "GLOO_", "NCCL_", "VLLM_", "USE_HUB", "HF_HUB_DISABLE_TELEMETRY")
@@ -21,7 +20,7 @@ def test_pitfall_30_embedded_ray_keeps_to_loopback_and_out_of_the_users_home(rec
     script = Path(__file__).with_name("isolated_run.py")
     overrides = ["trainer.workers=2", "rollout.workers=1", "cluster.dashboard=true"]
     done = subprocess.run(
-        [*ISOLATE, sys.executable, script, recipe, *overrides],
+        [*isolate, sys.executable, script, recipe, *overrides],
         env=bare | {"HOME": str(home)},
         capture_output=True,
         text=True,

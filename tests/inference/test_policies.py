@@ -100,6 +100,8 @@ def test_the_later_statistics_win_in_either_form(rules, tmp_path):
     for same in ("auto", "MinMax"):
         kept = conventions_of(card, {"action_normalization": same}, str(tmp_path))
         assert kept.action_scale == (7,)
+    (tmp_path / "cosmos_ray_policy.json").write_text('{"action_normalization": "none"}')
+    assert conventions_of(card, numbers, str(tmp_path)).action_scale == (7,)
     with pytest.raises(UserError, match="is none"):
         rules(**numbers, action_normalization="none")
     for cause, lists in {"two lists": ([], []), "negative": ([1], [0])}.items():

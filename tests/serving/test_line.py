@@ -13,7 +13,7 @@ from cosmos_ray.protocols.policy import Decision
 from cosmos_ray.serving import line
 from cosmos_ray.serving.frames import packed
 from cosmos_ray.serving.messages import Done, Held, Refusal
-from tests.cluster.test_embedded import ISOLATE
+from tests.services import program, without_a_network
 
 FRAME = packed({"n": 7})
 
@@ -60,16 +60,16 @@ def test_a_wrong_key_gets_nothing_and_an_unused_hold_is_released(monkeypatch):
     uvloop.run(asyncio.wait_for(run(), 30))
 
 
-async def outlive_the_network():
+async def outlive_the_network(ip):
     async def slow_then_gone(act):
         if act.turn == 1:
             await asyncio.sleep(2 * line._SILENCE_S)
         else:
-            subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+            subprocess.run([ip, "link", "set", "lo", "down"], check=True)
         return await echo(act)
 
     line._SILENCE_S = 2
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run([ip, "link", "set", "lo", "up"], check=True)
     _, robot, released = await connected(slow_then_gone)
     assert (await robot.act(FRAME))["actions"].tolist() == [7, 1] and released.empty()
     with pytest.raises(Refusal, match="cannot be reached"):
@@ -79,5 +79,5 @@ async def outlive_the_network():
 
 @pytest.mark.slow
 def test_both_ends_wait_for_a_slow_policy_but_not_for_a_silent_node():
-    code = f"import uvloop, {__name__} as t; uvloop.run(t.outlive_the_network())"
-    subprocess.run([*ISOLATE, sys.executable, "-c", code], check=True, timeout=60)
+    code = f"import uvloop, {__name__} as t; uvloop.run(t.outlive_the_network({program('ip')!r}))"
+    subprocess.run([*without_a_network(), sys.executable, "-c", code], check=True, timeout=60)

@@ -71,6 +71,6 @@ def test_gradio_fetches_no_url_and_reads_no_file(server, sites):
     for route in (f"file={url}", f"proxy={url}", f"file={server.folder}/stats.json"):
         assert server.get(f"/ui/gradio_api/{route}", allow_redirects=False).status_code == 404
     file = {"path": url, "meta": {"_type": "gradio.FileData"}}
-    join = {"fn_index": 2, "session_hash": "a", "data": ["nano", "image2image", "", "", file]}
+    join = {"fn_index": 2, "session_hash": "a", "data": ["image2image", file]}
     assert server.post("/ui/gradio_api/queue/join", json=join).status_code == 404
     assert sites.other.asked == []

@@ -54,8 +54,10 @@ def preview_of(upload: str | None) -> str:
         return ""
     kind = mimetypes.guess_type(Path(upload).name)[0] or ""
     tags = {"image": '<img {} alt="Your upload">', "video": "<video {} controls muted></video>"}
+    if not (tag := tags.get(kind.split("/")[0])):
+        return ""
     source = f"data:{kind};base64,{base64.b64encode(Path(upload).read_bytes()).decode()}"
-    return tags.get(kind.split("/")[0], "").format(f'src="{source}" style="max-height: 220px"')
+    return tag.format(f'src="{source}" style="max-height: 220px"')
 
 
 def progress_of(job: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ MAX_DECODED_BYTES = 2**34  # of the frames kept, as RGB: 6,213 frames of 1280 x 
 _BT709, _LIMITED_RANGE = 1, 1  # in FFmpeg's numbering
 # Without these, FFmpeg's quick conversions shift colours by a few levels.
 _FLAGS = av.video.reformatter.Interpolation
-_EXACT = _FLAGS.BILINEAR | _FLAGS.ACCURATE_RND | _FLAGS.FULL_CHR_H_INT
+EXACT = _FLAGS.BILINEAR | _FLAGS.ACCURATE_RND | _FLAGS.FULL_CHR_H_INT
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Footage:
 def read_frames(path: str, origin: str, limit: int | None = None, last: bool = False) -> Footage:
     """A picture, or a video's first or last `limit` frames, upright."""
     with media.opened({"type": "picture or video", "path": path}, origin) as file:
-        if not _is_still(file):
+        if not is_still(file):
             file.seek(0)
             with media.container(file) as video:
                 stream = media.picture_stream(video)
@@ -50,7 +50,7 @@ def read_frames(path: str, origin: str, limit: int | None = None, last: bool = F
 def measure(data: bytes, origin: str) -> tuple[int, int]:
     """The pixels in each frame, and the frames, of a picture or a video. Nothing is decoded."""
     with media.opened({"type": "picture or video", "data": data}, origin) as file:
-        if _is_still(file):
+        if is_still(file):
             return math.prod(Image.open(file).size), 1
         file.seek(0)
         with media.container(file) as video:
@@ -61,19 +61,27 @@ def measure(data: bytes, origin: str) -> tuple[int, int]:
 
 def read_sound(path: str, origin: str, rate: int, channels: int, samples: int) -> np.ndarray:
     """float32 [channels, samples] from the file's start, with silence after its end."""
-    wave, filled = np.zeros((channels, samples), np.float32), 0
     part = {"type": "sound", "path": path}
     with media.opened(part, origin) as file, media.container(file) as source:
-        for piece in _resampled(source, rate, channels):
-            piece = piece[:, : samples - filled]
-            wave[:, filled : filled + piece.shape[1]] = piece
-            if (filled := filled + piece.shape[1]) == samples:
-                break
-        if samples and not filled:
+        wave, reached = wave_of(source, rate, channels, samples)
+        if samples and not reached:
             raise ValueError("it has no sound")
-        if not np.isfinite(wave).all():
-            raise ValueError("some of its samples are not finite")
-    return wave.clip(-1, 1)
+    return wave
+
+
+def wave_of(
+    source: Any, rate: int, channels: int, samples: int, skip: int = 0
+) -> tuple[np.ndarray, int]:
+    """Those after the first `skip` samples, and how far its sound reached into them."""
+    wave, at = np.zeros((channels, samples), np.float32), -skip
+    for piece in _resampled(source, rate, channels):
+        low, high = np.clip([at, at + piece.shape[1]], 0, samples)
+        wave[:, low:high] = piece[:, low - at : high - at]
+        if (at := at + piece.shape[1]) >= samples:
+            break
+    if not np.isfinite(wave).all():
+        raise ValueError("some of its samples are not finite")
+    return wave.clip(-1, 1), at
 
 
 def write_video(
@@ -99,7 +107,7 @@ def write_image(path: Path, frame: np.ndarray, quality: int) -> None:
     Image.fromarray(frame).save(path, "JPEG", quality=quality)
 
 
-def _is_still(file: IO[bytes]) -> bool:
+def is_still(file: IO[bytes]) -> bool:
     try:
         image = Image.open(file)
     except UnidentifiedImageError:
@@ -111,6 +119,10 @@ def _is_still(file: IO[bytes]) -> bool:
 
 def _decoded(video: Any, stream: Any) -> Iterator[Any]:
     yield from video.decode(stream)
+    require_whole(video, stream)
+
+
+def require_whole(video: Any, stream: Any) -> None:
     # FFmpeg takes a cut between two frames for the end. An older PyAV does not show the index.
     index: Any = getattr(stream, "index_entries", ())
     if len(index) and index[-1].pos >= video.size:
@@ -136,7 +148,7 @@ def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
     stack = np.empty((len(kept), *sides, 3), np.uint8)
     convert = av.video.reformatter.VideoReformatter().reformat
     for place in stack:
-        rgb = convert(kept.popleft(), width, height, "rgb24", interpolation=_EXACT)
+        rgb = convert(kept.popleft(), width, height, "rgb24", interpolation=EXACT)
         place[:] = np.rot90(rgb.to_ndarray(), turns)
     return stack
 
@@ -165,7 +177,7 @@ def _picture_packets(stream: Any, frames: np.ndarray) -> Iterator[Any]:
             format="yuv420p",
             dst_colorspace="ITU709",
             dst_color_range="MPEG",
-            interpolation=_EXACT,
+            interpolation=EXACT,
         )
         frame.pts = index
         yield from stream.encode(frame)

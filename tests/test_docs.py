@@ -8,9 +8,9 @@ from cosmos_ray.algorithms import ALGORITHMS, algorithm_class
 from cosmos_ray.cli.main import main, parse
 from cosmos_ray.cli.serve import settings_from
 from cosmos_ray.config.catalog import shipped_recipes
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.validate import dotted_keys
 from cosmos_ray.controller.plan import load_recipe
-from cosmos_ray.inference.policies.conventions import Conventions
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings

@@ -6,7 +6,10 @@ from cosmos_ray.protocols.algorithm import Algorithm
 
 ALGORITHMS = {
     name: f"cosmos_ray.algorithms.{name}:{name.upper()}"
-    for name in ("sft", "dpo", "grpo", "ppo", "opd")
+    for name in ("sft", "dpo", "grpo", "ppo", "opd", "nft")
+} | {
+    f"flow_{name}": f"cosmos_ray.algorithms.flow_{name}:Flow{name.upper()}"
+    for name in ("sft", "dpo")
 }
 
 

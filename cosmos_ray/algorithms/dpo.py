@@ -13,7 +13,7 @@ from cosmos_ray.algorithms.policy_loss import LogprobProbe
 from cosmos_ray.config.data import PairData
 from cosmos_ray.config.sections import LoopSettings, Recipe
 from cosmos_ray.protocols.algorithm import Goal
-from cosmos_ray.protocols.batch import Batch, Metrics, Row, prefixed
+from cosmos_ray.protocols.batch import Batch, Metrics, Row, means, prefixed
 from cosmos_ray.protocols.model import MicroBatch, Sums, TokenQuery, TokenScores, summed
 from cosmos_ray.protocols.roles import Roles, RoleSpec, TrainerSpec
 
@@ -50,21 +50,33 @@ class PreferenceLoss:
 
     def loss(self, outputs: TokenScores, micro: MicroBatch) -> tuple[Tensor, Sums]:
         rl, rows = self.settings, micro.rows
-        by_pair = sorted(range(len(rows)), key=lambda at: (rows[at].group, rows[at].member))
-        chosen, rejected = micro.tensor(by_pair, torch.int64).view(-1, 2).T
+        chosen, rejected = pairs_in(micro)
         rewards = rl.beta * micro.row_sums(outputs.logprobs - micro.tokens("reference_logprobs"))
         margins = rewards[chosen] - rewards[rejected]
         losses = -torch.lerp(F.logsigmoid(margins), F.logsigmoid(-margins), rl.label_smoothing)
         if rl.sft_coef:
-            means = micro.row_sums(outputs.logprobs) / micro.tensor([row.cost for row in rows])
-            losses = losses - rl.sft_coef * means[chosen]
-        logged = {
-            "dpo_accuracy": (margins.sign() * (margins.abs() > TIE * rl.beta) + 1) / 2,
+            per_token = micro.row_sums(outputs.logprobs) / micro.tensor([row.cost for row in rows])
+            losses = losses - rl.sft_coef * per_token[chosen]
+        return losses.sum(), ranking(rewards[chosen], rewards[rejected], TIE * rl.beta)
+
+
+def pairs_in(micro: MicroBatch) -> tuple[Tensor, ...]:
+    """The places of the winners, and of their losers."""
+    rows = micro.rows
+    by_pair = sorted(range(len(rows)), key=lambda at: (rows[at].group, rows[at].member))
+    return micro.tensor(by_pair, torch.int64).view(-1, 2).unbind(1)
+
+
+def ranking(winners: Tensor, losers: Tensor, tie: float) -> Sums:
+    margins = winners - losers
+    return summed(
+        {
+            "dpo_accuracy": (margins.sign() * (margins.abs() > tie) + 1) / 2,
             "dpo_reward_margin": margins,
-            "dpo_reward_winner": rewards[chosen],
-            "dpo_reward_loser": rewards[rejected],
+            "dpo_reward_winner": winners,
+            "dpo_reward_loser": losers,
         }
-        return losses.sum(), summed(logged)
+    )
 
 
 class DPO:
@@ -87,15 +99,9 @@ class DPO:
 
     def update(self, roles: Roles, batch: Batch, step: int) -> Metrics:
         sums = roles.trainer().backward(batch, self.objective)
-        return prefixed("train", _means(sums, batch)) | roles.trainer().step(step)
+        return prefixed("train", means(sums, len(batch.groups()))) | roles.trainer().step(step)
 
     def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
         batch, _ = self.collect(roles, rows, step)
-        return batch, prefixed(
-            "val", _means(roles.trainer().evaluate(batch, self.objective), batch)
-        )
-
-
-def _means(sums: Metrics, batch: Batch) -> Metrics:
-    means = {name: total / len(batch.groups()) for name, total in sums.items() if name != "loss"}
-    return means | {"loss_avg": sums["loss"]}
+        sums = roles.trainer().evaluate(batch, self.objective)
+        return batch, prefixed("val", means(sums, len(batch.groups())))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -9,15 +10,19 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cosmos_ray.checkpoint.origin import Origin
+from cosmos_ray.checkpoint.origin import START_PREFIX, Origin
 from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
 from cosmos_ray.checkpoint.trained import TrainedModel
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.source import WEIGHT_INDEX, read_json
-from cosmos_ray.storage import Place, files_in, names_in, write_atomically
+from cosmos_ray.models.cosmos3.card import MODULAR_INDEX
+from cosmos_ray.models.source import PIPELINE_INDEX, read_json, single_file
+from cosmos_ray.protocols.roles import EMA, LIVE
+from cosmos_ray.storage import Place, files_in, names_in, remove_tree, write_atomically
 from cosmos_ray.storage.copies import cache_for, copy_out, move_in
 
-_EARLIER = (EXPORT_RECORD, "config.json", "model*.safetensors*", "adapter_*")
+_INDEXES = (PIPELINE_INDEX, MODULAR_INDEX)
+_EARLIER = (EXPORT_RECORD, "config.json", "model*.safetensors*", "adapter_*", *_INDEXES)
+_WHICH = {EMA: " (the EMA weights)", LIVE: " (the live weights, not an EMA)"}
 
 
 def export(
@@ -26,45 +31,65 @@ def export(
     precision: str | None = None,
     form: str | None = None,
     base: str | None = None,
-) -> None:
-    """Fill `target` once all is written. Of what it held, only an earlier export's files go."""
+    weights: str | None = None,
+) -> str:
+    """Fill `target` once all is written. Of what it held, only an earlier export's files go.
+
+    Returns words on which weights it took, where there was a choice.
+    """
     source = checkpoint.folder / "trainer"
     origin = Origin.read(source)
+    own = checkpoint.folder.parent.parent / origin.path.rpartition("/")[2]
+    if own.name.startswith(START_PREFIX) and own.is_dir():  # it moves with its run
+        origin = replace(origin, path=str(own))
     draft = target / ".draft" if isinstance(target, Path) else cache_for("drafts", target)
     shutil.rmtree(draft, ignore_errors=True)
     try:
         copy_out(source / "assets", draft)
-        model = TrainedModel(source, draft, origin, base)
+        model = TrainedModel(source, draft / origin.part, origin, base, weights)
         if (form or origin.export) == "adapter":
             _write_adapter(model, origin, draft, precision or "float32")
         else:
             _write_model(model, origin, draft, precision or checkpoint.manifest.precision)
         # The record comes last, so an export without one is known to be incomplete.
-        held = names_in(target)
-        for old in [name for pattern in _EARLIER for name in held if fnmatchcase(name, pattern)]:
-            (target / old).unlink()
+        _remove_earlier(target, origin)
         for name in files_in(draft):
             move_in(draft / name, target / name)
-        write_atomically(target / EXPORT_RECORD, json.dumps({"step": checkpoint.manifest.step}))
+        record = {"step": checkpoint.manifest.step, "weights": model.weights}
+        write_atomically(target / EXPORT_RECORD, json.dumps(record))
+        return _WHICH[model.weights] * bool(origin.part)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_model(model: TrainedModel, origin: Origin, folder: Path, precision: str) -> None:
+def _remove_earlier(target: Place, origin: Origin) -> None:
+    """A pipeline's parts too, which loaders would take for this step's beside an adapter."""
+    held = names_in(target)
+    parts = {part for index in _INDEXES if index in held for part in read_json(target / index)}
+    for old in [name for pattern in _EARLIER for name in held if fnmatchcase(name, pattern)]:
+        (target / old).unlink()
+    for part in {origin.part, *parts}.intersection(held):
+        remove_tree(target / part)
+
+
+def _write_model(model: TrainedModel, origin: Origin, top: Path, precision: str) -> None:
+    folder = top / origin.part
     config = read_json(folder / "config.json")
     for part in [config, *(v for v in config.values() if isinstance(v, dict))]:
         part |= {key: precision for key in ("dtype", "torch_dtype") if key in part}
-    (folder / "config.json").write_text(json.dumps(config | {"dtype": precision}, indent=2))
+    if not origin.part:  # Diffusers warns of this key
+        config["dtype"] = precision
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     files, total = sorted(set(origin.file_of.values())), 0
     for file in files:
         tensors = model.stored_in(file, getattr(torch, precision))
         _save(tensors, folder / file)
         total += sum(tensor.nbytes for tensor in tensors.values())
-    if files != ["model.safetensors"]:
+    if files != [name := single_file(folder)]:
         index = {"metadata": {"total_size": total}, "weight_map": origin.file_of}
-        (folder / WEIGHT_INDEX).write_text(json.dumps(index, indent=2))
+        (folder / f"{name}.index.json").write_text(json.dumps(index, indent=2))
     if origin.is_pipeline:
-        _copy_other_parts(model.base_folder(), folder)
+        _copy_other_parts(model.base_folder(), top)
 
 
 def _write_adapter(model: TrainedModel, origin: Origin, folder: Path, precision: str) -> None:
@@ -75,10 +100,10 @@ def _write_adapter(model: TrainedModel, origin: Origin, folder: Path, precision:
     if others := model.saved_parameters - model.adapter.shapes.keys():
         raise UserError(f"--adapter: the run also trained {min(others)}. Export it merged.")
     for name in ("config.json", "generation_config.json"):  # loaders would look for a whole model
-        (folder / name).unlink(missing_ok=True)
+        (folder / origin.part / name).unlink(missing_ok=True)
     config = model.adapter.config
     config.base_model_name_or_path, config.revision = origin.path, origin.revision
-    config.task_type, config.inference_mode = "CAUSAL_LM", True
+    config.task_type, config.inference_mode = None if origin.part else "CAUSAL_LM", True
     config.save_pretrained(str(folder))
     tensors = model.saved(model.adapter.shapes, getattr(torch, precision))
     _save({saved_name(name): tensor for name, tensor in tensors.items()}, folder / WEIGHTS)

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from cosmos_ray.config.generator import GeneratorSettings
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import PIPELINE_INDEX, fingerprint, model_folder, whole_folder
@@ -12,6 +13,7 @@ from cosmos_ray.protocols.roles import TrainerSpec
 from cosmos_ray.storage import Place
 
 ORIGIN = "origin.json"
+START_PREFIX = "start_"  # of a starting model that was made in the run's folder
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Origin:
     file_of: dict[str, str]  # each stored tensor's file
     is_pipeline: bool  # whether the folder has other parts, such as a generator's
     export: str  # "merged" or "adapter", unless the user asks otherwise
+    part: str = ""  # the model's own folder in the pipeline's, if it has one
 
     @classmethod
     def read(cls, folder: Place) -> "Origin":
@@ -32,12 +35,12 @@ class Origin:
         return origin
 
     def folder(self, moved_to: str | None) -> Path:
-        source = ModelSource(
-            path=moved_to or self.path, revision=None if moved_to else self.revision
-        )
+        """With all the pipeline's parts."""
+        kind = GeneratorSettings if self.part else ModelSource
+        source = kind(path=moved_to or self.path, revision=None if moved_to else self.revision)
         try:
             folder = whole_folder(source)
-            if fingerprint(folder) == self.fingerprint:
+            if fingerprint(folder / self.part) == self.fingerprint:
                 return folder
             reason = f"{source.path} has other weights."
         except UserError as error:
@@ -55,7 +58,8 @@ def record_origin(folder: Path, spec: TrainerSpec) -> None:
         model.revision,
         fingerprint(source),
         index_weights(source),
-        (source / PIPELINE_INDEX).is_file(),
+        bool(model.part) or (source / PIPELINE_INDEX).is_file(),
         spec.adapters.export,
+        model.part,
     )
     (folder / ORIGIN).write_text(json.dumps(asdict(origin)))

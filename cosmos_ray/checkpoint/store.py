@@ -32,6 +32,7 @@ class Manifest:
     yardstick: str = ""  # stands for the validation rows and rewards behind the score
     callbacks: dict[str, Any] = field(default_factory=dict)  # the state of each
     stopped_by: str = ""  # stands for the callbacks that ended the run here, if any did
+    undecodable: int = 0  # how many of the rows seen were skipped for that
     checksums: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 

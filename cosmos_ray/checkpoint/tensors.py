@@ -42,20 +42,42 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _Ignored:
+    """Stands in for an object of any other class, and keeps nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = __call__ = append = extend = __init__
+
+
+class _ForeignUnpickler(_MetadataUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = name in _METADATA_CLASSES.get(module, ())
+        return super().find_class(module, name) if allowed else _Ignored
+
+
 class TensorReader(dcp.FileSystemReader):
-    def __init__(self, folder: Place) -> None:
+    """Of a `foreign` checkpoint, it passes over whatever is no tensor."""
+
+    def __init__(self, folder: Place, foreign: bool = False) -> None:
         super().__init__(".")
-        self.fs, self.path, self._folder = Files(), str(folder), folder
+        self.fs, self.path, self._folder, self._foreign = Files(), str(folder), folder, foreign
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = self._folder / ".metadata"
         try:
             with path.open("rb") as file:
-                metadata = _MetadataUnpickler(file).load()
-        except pickle.UnpicklingError as error:
+                metadata = (_ForeignUnpickler if self._foreign else _MetadataUnpickler)(file).load()
+            entries = metadata.state_dict_metadata.items()
+        except OSError:
+            raise
+        except Exception as error:  # noqa: BLE001  # a damaged pickle can raise anything
             raise UserError(f"{path} is not the metadata of plain tensors: {error}.") from None
-        entries = metadata.state_dict_metadata.values()
-        if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
+        tensors = {key: entry for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
+        if self._foreign:
+            return Metadata({**tensors}, storage_data=metadata.storage_data)
+        if len(tensors) < len(entries):
             raise UserError(f"{path} is not the metadata of plain tensors.")
         return metadata
 
@@ -79,14 +101,16 @@ def save_tensors(state: dict[str, Tensor], folder: Place, world: World) -> Pendi
     return pending
 
 
-def load_tensors(state: dict[str, Tensor], folder: Place, world: World | None = None) -> None:
+def load_tensors(
+    state: dict[str, Tensor], folder: Place, world: World | None = None, foreign: bool = False
+) -> None:
     """Fill `state` in place: each rank its shards, or with no `world` this process alone."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
             dcp.load(
                 state,
-                storage_reader=TensorReader(folder),
+                storage_reader=TensorReader(folder, foreign),
                 process_group=world.storage_group if world else None,
                 no_dist=world is None,
             )

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from cosmos_ray.checkpoint.origin import Origin
 from cosmos_ray.checkpoint.tensors import TensorReader, load_tensors
+from cosmos_ray.errors import UserError
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.models.source import read_json
 from cosmos_ray.models.stored import StoredWeights
 from cosmos_ray.models.tuning import ADAPTER_RECORD, plain_name
+from cosmos_ray.protocols.roles import EMA, LIVE
 from cosmos_ray.storage import Place
 
 _PREFIX = "model."
@@ -21,9 +23,13 @@ _PREFIX = "model."
 class TrainedModel:
     """The starting model is opened only if a tensor is asked for that the checkpoint lacks."""
 
-    def __init__(self, folder: Place, assets: Path, origin: Origin, base: str | None) -> None:
-        self._folder, self._origin, self._base, self._base_found = folder, origin, base, False
+    def __init__(
+        self, folder: Place, assets: Path, origin: Origin, base: str | None, weights: str | None
+    ) -> None:
+        self._folder, self._origin, self._base = folder, origin, base
+        self._base_folder: Path | None = None
         library = empty_model(assets)
+        self._in_fp32 = tuple(library._keep_in_fp32_modules) if origin.part else ()
         self._stored = StoredWeights(library, assets, origin.file_of)
         first_name = {id(p): name for name, p in library.named_parameters()}
         every = library.named_parameters(remove_duplicate=False)
@@ -34,6 +40,13 @@ class TrainedModel:
             for key, entry in entries.items()
             if key.startswith(_PREFIX)
         }
+        self.has_ema = any(key.startswith(f"{EMA}.") for key in entries)
+        if weights == EMA and not self.has_ema:
+            raise UserError("--weights ema: the run kept no EMA. That needs rl.ema.enabled=true.")
+        self.weights = weights or (EMA if self.has_ema else LIVE)
+        averaged = {name: f"{EMA}.{name}" for name in self._entries if self.weights == EMA}
+        self._keys = {name: _PREFIX + name for name in self._entries}
+        self._keys |= {name: key for name, key in averaged.items() if key in entries}
         self.saved_parameters = self._entries.keys() - dict(library.named_buffers()).keys()
         self.adapter = None
         if (folder / ADAPTER_RECORD).is_file():
@@ -42,19 +55,18 @@ class TrainedModel:
             self.adapter = Adapter(empty_model(assets), **read_json(folder / ADAPTER_RECORD))
 
     def base_folder(self) -> Path:
-        if not self._base_found:
-            self._stored.folder, self._base_found = self._origin.folder(self._base), True
-        return self._stored.folder
+        if self._base_folder is None:
+            self._base_folder = self._origin.folder(self._base)
+            self._stored.folder = self._base_folder / self._origin.part
+        return self._base_folder
 
     def saved(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
-            kind = self._entries[name].properties.dtype
-            tensors[name] = torch.empty(
-                self._entries[name].size, dtype=dtype if kind.is_floating_point else kind
-            )
+            kind = self._kind(name, self._entries[name].properties.dtype, dtype)
+            tensors[name] = torch.empty(self._entries[name].size, dtype=kind)
         if tensors:
-            load_tensors({_PREFIX + name: t for name, t in tensors.items()}, self._folder)
+            load_tensors({self._keys[name]: t for name, t in tensors.items()}, self._folder)
         return tensors
 
     def stored_in(self, file: str, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -70,11 +82,10 @@ class TrainedModel:
             if (tensor := saved.get(first)) is None:
                 self.base_folder()
                 tensor = stored.read(name)
+            kind = self._kind(name, tensor.dtype, dtype)
             if self.adapter:
-                tensor = self.adapter.merged(name, tensor, added.__getitem__, dtype)
-            tensor = tensor.to(
-                dtype if tensor.is_floating_point() else tensor.dtype, copy=name != first
-            )
+                tensor = self.adapter.merged(name, tensor, added.__getitem__, kind)
+            tensor = tensor.to(kind, copy=name != first)
             pieces = stored.as_stored(name, tensor)
             # Pieces of one tensor share its memory, which safetensors refuses.
             tensors |= {
@@ -84,3 +95,8 @@ class TrainedModel:
             self.base_folder()
             tensors[key] = stored.read_stored(key)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+    def _kind(self, name: str, own: torch.dtype, asked: torch.dtype) -> torch.dtype:
+        if not own.is_floating_point:
+            return own
+        return torch.float32 if name.startswith(self._in_fp32) else asked

@@ -1,4 +1,4 @@
-"""Write a checkpoint as safetensors that Transformers and vLLM load."""
+"""Write a checkpoint as safetensors that Transformers, vLLM or Diffusers load."""
 
 import argparse
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             const=name,
             help=f"after LoRA: {meaning}",
         )
+    parser.add_argument("--weights", choices=["ema", "live"], help="default: ema, if it was kept")
     parser.add_argument("--base", metavar="MODEL", help="the starting model, if it has moved")
 
 
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         from cosmos_ray.checkpoint.export import export
 
         checkpoint.verify()
-        export(checkpoint, target, arguments.dtype, arguments.form, arguments.base)
-        console.say(f"exported step {checkpoint.manifest.step} to {target}")
+        choices = arguments.dtype, arguments.form, arguments.base, arguments.weights
+        which = export(checkpoint, target, *choices)
+        console.say(f"exported step {checkpoint.manifest.step} to {target}{which}")
     return 0

@@ -38,6 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         )
     arguments, rest = parser.parse_known_args(_with_hyphens(argv))
+    rest = [word for word in rest if word != "--"]  # Cosmos-Framework's overrides follow one
     if arguments.command == "train" and not any(word.startswith("-") for word in rest):
         arguments.overrides += rest  # those that came after a flag
     elif rest:

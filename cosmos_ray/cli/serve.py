@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
-from cosmos_ray.inference.policies.conventions import Conventions
 from cosmos_ray.inference.upsampling import UpsamplerSettings
 from cosmos_ray.progress import Console
 from cosmos_ray.serving.settings import (

@@ -19,7 +19,10 @@ _LABELS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", help="a shipped recipe, such as grpo/quickstart, or a YAML file")
+    parser.add_argument(
+        "recipe",
+        help="a shipped recipe, such as grpo/quickstart, a YAML file, or Cosmos-Framework's TOML",
+    )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as rl.max_steps=10")
     parser.add_argument(
         "--dry-run", action="store_true", help="check the recipe and its data, and start nothing"
@@ -67,6 +70,9 @@ def _before_and_after(folder: Place, metric: str) -> list[str]:
         for name, label in ({metric: metric} | _LABELS).items()
         if name in first and name in last
     ]
+    if grids := {sample["step"]: sample["grid"] for sample in samples if "grid" in sample}:
+        ends = {"before": grids.get(0), "after": grids.get(last["step"])}
+        return lines + [f"  {when:<6} {folder / name}" for when, name in ends.items() if name]
     for before in samples:
         if before["step"] == 0 and before["prompt"] in after:
             lines += [f"\n  {_plain(before['prompt'])}", _answer("before", before)]

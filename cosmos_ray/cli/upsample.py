@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from cosmos_ray.config.sizes import RATIOS, TIERS, size_of
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.samples.sizes import RATIOS, TIERS, size_of
 from cosmos_ray.progress import Console
 from cosmos_ray.storage import locate, names_in, write_atomically
 from cosmos_ray.storage.workdir import refuse_as_output

@@ -1,5 +1,6 @@
 """What all sections of a recipe are made of."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -31,6 +32,21 @@ def listed(key: str = "") -> BeforeValidator:
         return [{key: item} if key and isinstance(item, str) else item for item in items]
 
     return BeforeValidator(as_list)
+
+
+def one_of(*choices: str, **aliases: str) -> BeforeValidator:
+    """In any letter case, and with the separators and endings that people write."""
+
+    def plain(value: Any) -> str:
+        text = re.sub(r"(?<=\d)\s*[:,x/]\s*(?=\d)", ",", str(value).strip().lower())
+        return re.sub(r"[-\s]+", "_", re.sub(r"(?<=\d)(p|\.0)$", "", text))
+
+    def choose(value: Any) -> str:
+        if (choice := aliases.get(plain(value), plain(value))) not in choices:
+            raise ValueError(f"{value!r:.80} is not one of {' | '.join(choices)}")
+        return choice
+
+    return BeforeValidator(choose)
 
 
 class Section(BaseModel):

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-import re
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cosmos_ray.config.catalog import GROUPS, RECIPES, group_options, shipped_recipes
 from cosmos_ray.config.extent import check_extent
+from cosmos_ray.config.upstream import Translation
+from cosmos_ray.config.upstream_file import Values, refuse_secrets, upstream_key
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.storage import encoding_of
 
 MAX_RECIPE_BYTES = 2**20
 MAX_RECIPE_VALUES = 10_000
 MAX_RECIPE_DEPTH = 16
-_SECRET_VARIABLE = re.compile(
-    r"(?<!\\)\$\{\s*oc\.env:\W*(\w*(?i:KEY|KEY_ID|TOKEN|SECRET|PASSWORD))\b"
-)
 
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1), replace=True)
@@ -35,26 +34,27 @@ OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1
 def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     path, default_name = _locate(recipe)
     pairs = [_split(override) for override in overrides]
-    groups = _groups_beside(path)
+    is_toml = path.suffix.lower() == ".toml"
+    groups = {} if is_toml else _groups_beside(path)
     chosen = {key: text for key, text in pairs if key in groups and not text.startswith("{")}
     for group, option in chosen.items():
         if option not in groups[group]:
             options = ", ".join(groups[group])
             raise UserError(f"{group}={option}: the group {group} offers {options}.")
     try:
-        own = _read(path)
-        config = _merge_defaults(own, path.parent, chosen)
-        if "about" not in own:
-            config.pop("about", None)  # it describes the recipe that this one extends
+        if is_toml:
+            config = _translated(path, pairs)
+            pairs = [(key, text) for key, text in pairs if not upstream_key(key)]
+        else:
+            own = _read(path)
+            config = _merge_defaults(own, path.parent, chosen)
+            if "about" not in own:
+                config.pop("about", None)  # it describes the recipe that this one extends
         config = OmegaConf.merge({"job": {"name": default_name}}, config)  # type: ignore[assignment]
         for key, text in pairs:
             if key not in chosen:
                 _override(config, key, text)
-        if secret := _SECRET_VARIABLE.search(json.dumps(_plain(config))):
-            raise ValueError(
-                f"${{oc.env:{secret[1]}}} would be saved with the run. Read that variable in the "
-                "code that needs it, or rename it if it is no secret."
-            )
+        refuse_secrets(json.dumps(_plain(config)))
         return _plain(config, resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
@@ -82,11 +82,33 @@ def _groups_beside(recipe: Path) -> dict[str, list[str]]:
     }
 
 
-def _read(path: Path) -> DictConfig:
+def _text_of(path: Path) -> str:
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise ValueError(f"a recipe may have at most {MAX_RECIPE_BYTES} bytes")
     raw = path.read_bytes()
-    text = raw.decode(encoding_of(raw))
+    return raw.decode(encoding_of(raw))
+
+
+def _translated(path: Path, pairs: list[tuple[str, str]]) -> DictConfig:
+    """Cosmos-Framework's file, and the overrides in its keys, over its experiment's recipe."""
+    try:
+        tree = tomllib.loads(_text_of(path))
+    except RecursionError:
+        raise ValueError(f"nested deeper than {MAX_RECIPE_DEPTH} levels") from None
+    check_extent(tree, MAX_RECIPE_VALUES, MAX_RECIPE_DEPTH)
+    theirs = {name: _parse_value(key, text) for key, text in pairs if (name := upstream_key(key))}
+    values = Values(tree, theirs)
+    recipe = shipped_recipes()[values.experiment.recipe]
+    config = _merge_defaults(_read(recipe), recipe.parent, {})
+    ours = [key for key, _ in pairs if not upstream_key(key)]
+    for key, value in Translation(values, ours).settings.items():
+        escaped = json.loads(json.dumps(value).replace("${", r"\\${"))  # it is resolved already
+        OmegaConf.update(config, key, escaped, merge=False)
+    return config
+
+
+def _read(path: Path) -> DictConfig:
+    text = _text_of(path)
     try:
         tree = yaml.safe_load(text)
     except RecursionError:

@@ -81,9 +81,10 @@ class RewardTerm(Section):
     @model_validator(mode="after")
     def _anchor_model(self) -> Self:
         """A reward model's folder, valid from any working directory."""
-        path = self.args.get("path") if self.function == "model" else None
-        if isinstance(path, str) and path and (folder := Path(path).expanduser()).is_dir():
-            self.args["path"] = str(folder.resolve())
+        for key in ("path", "processor") if self.function == "model" else ():
+            path = self.args.get(key)
+            if isinstance(path, str) and path and (folder := Path(path).expanduser()).is_dir():
+                self.args[key] = str(folder.resolve())
         return self
 
     @property

@@ -1,7 +1,7 @@
 """The typed sections of a recipe. Each algorithm extends `Recipe` and `LoopSettings`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -26,6 +26,7 @@ from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, Train
 class About(Section):
     purpose: str = ""
     hardware: str = ""
+    notes: tuple[str, ...] = ()
     next_steps: tuple[str, ...] = ()
 
 
@@ -61,6 +62,8 @@ class ClusterSettings(Section):
 
 
 class ModelSource(Section):
+    part: ClassVar[str] = ""  # the folder of the model, where the checkpoint is a pipeline
+
     path: Text
     revision: Text | None = None
 

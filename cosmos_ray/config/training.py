@@ -41,8 +41,10 @@ class OptimizerSettings(Section):
     weight_decay: NonNegativeFloat = 0.0
     grad_clip_norm: NonNegativeFloat = 1.0
     warmup_steps: NonNegativeInt = 0
+    warmup_start_ratio: NonNegativeFloat | None = None
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     min_lr_ratio: Fraction = 0.0
+    cycle_steps: PositiveInt | None = None
     train_keys: Patterns = ()
     freeze_keys: Patterns = ()
     lr_multipliers: dict[Text, PositiveFloat] = {}
@@ -51,10 +53,19 @@ class OptimizerSettings(Section):
     def has_patterns(self) -> bool:
         return bool(self.train_keys or self.freeze_keys or self.lr_multipliers)
 
+    def idle_steps(self, max_steps: int) -> int:
+        """How many of a run's last steps come after the decay has reached a rate of 0."""
+        if self.min_lr_ratio or not self.cycle_steps:
+            return 0
+        return max(max_steps - max(self.cycle_steps, self.warmup_steps + 1), 0)
+
     @model_validator(mode="after")
-    def _no_idle_floor(self) -> Self:
-        if self.schedule == "constant" and self.min_lr_ratio:
-            raise ValueError("min_lr_ratio has no effect unless schedule is linear or cosine")
+    def _no_idle_keys(self) -> Self:
+        for key in ("min_lr_ratio", "cycle_steps"):
+            if self.schedule == "constant" and not self.is_default(key):
+                raise ValueError(f"{key} has no effect unless schedule is linear or cosine")
+        if self.warmup_start_ratio is not None and not self.warmup_steps:
+            raise ValueError("warmup_start_ratio has no effect without warmup_steps")
         return self
 
 

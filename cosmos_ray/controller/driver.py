@@ -17,6 +17,7 @@ from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.loop import Loop, RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for, load_recipe, make_plan
 from cosmos_ray.controller.restarts import Restarts
+from cosmos_ray.controller.start import with_start
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console, Progress
 from cosmos_ray.storage.s3_client import patience
@@ -30,6 +31,7 @@ def run_recipe(name: str, overrides: Sequence[str] = ()) -> RunResult:
 
 
 def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
+    _show_notes(recipe, progress)
     if recipe.job.wandb_mode != "disabled" and not importlib.util.find_spec("wandb"):
         raise UserError("job.wandb_mode needs W&B: run `pip install '.[wandb]'` in the checkout.")
     with (
@@ -55,6 +57,7 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
 
 def dry_run(recipe: Recipe, progress: Progress, config_only: bool) -> None:
     """Without a cluster to ask, `cluster.device=auto` goes by this machine."""
+    _show_notes(recipe, progress)
     device = recipe.cluster.device
     if device == "auto":
         device = "cuda" if _machine_has_gpu() else "cpu"
@@ -80,13 +83,21 @@ def on_ray(plan: Plan, progress: Progress) -> RunResult:
 
 @contextmanager
 def _planned(recipe: Recipe, progress: Progress, weights: bool) -> Iterator[Plan]:
-    with tempfile.TemporaryDirectory(prefix="cosmos-ray-") as scratch:
-        plan = make_plan(recipe, Path(scratch, "rows"), progress, weights)
+    with (
+        tempfile.TemporaryDirectory(prefix="cosmos-ray-") as scratch,
+        with_start(recipe, Path(scratch), progress, weights) as started,
+    ):
+        plan = make_plan(started, Path(scratch, "rows"), progress, weights)
         check_folder(plan, progress)
         progress.say(f"rows: {len(plan.data.training)}")
         if plan.data.validation:
             progress.say(f"validation: {len(plan.data.validation)} rows")
         yield plan
+
+
+def _show_notes(recipe: Recipe, progress: Progress) -> None:
+    for note in recipe.about.notes:
+        progress.say(note)
 
 
 def _show_start(plan: Plan, progress: Progress) -> None:

@@ -20,7 +20,7 @@ from cosmos_ray.progress import Progress
 from cosmos_ray.storage import workdir, write_atomically
 from cosmos_ray.storage.lease import lease
 
-_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "export", "checkpoints")
+_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "samples", "export", "checkpoints")
 # Where a run happens, not what it computes. Model and data are compared by their contents.
 _INCIDENTAL = ("about.", "job.", "cluster.", "rl.resume")
 _PLACES = ("model.path", "teacher.path", "adapters.path", ".revision", "data.path")
@@ -88,8 +88,7 @@ def export_final(plan: Plan, step: int, progress: Progress) -> None:
             final.verify()
         from cosmos_ray.checkpoint.export import export
 
-        export(final, target)
-        progress.say(f"exported {target}")
+        progress.say(f"exported {target}{export(final, target)}")
 
 
 def _as_yaml(recipe: Recipe) -> str:

@@ -1,4 +1,4 @@
-"""A run's record: step lines, metrics.jsonl, samples.jsonl, TensorBoard and W&B."""
+"""A run's record: step lines, metrics.jsonl, samples.jsonl, sample grids, TensorBoard and W&B."""
 
 import contextlib
 import html
@@ -7,18 +7,19 @@ import json
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from tensorboardX import SummaryWriter
 
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan
+from cosmos_ray.monitoring import grid
 from cosmos_ray.protocols.batch import Metrics, Transcript
 from cosmos_ray.protocols.seeds import seed_for
-from cosmos_ray.storage import Place, write_atomically
+from cosmos_ray.storage import Place, names_in, write_atomically
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 _ON_STEP_LINE = (
@@ -63,6 +64,9 @@ class Journal:
         for name in (METRICS, SAMPLES):
             kept = [r for r in read_records(plan.folder / name) if r["step"] < first_new]
             write_atomically(self._folder / name, "".join(map(_line, kept)))
+        for name in names_in(plan.folder / grid.FOLDER):
+            if (step := grid.step_of(name)) is not None and step >= first_new:
+                (plan.folder / grid.FOLDER / name).unlink()
         self.last: Metrics = {}
         for record in read_records(self._folder / METRICS):
             self.last = record
@@ -93,17 +97,34 @@ class Journal:
 
     def show(self, step: int, split: str, transcripts: Sequence[Transcript]) -> None:
         records: list[dict[str, Any]] = [
-            {"step": step, "split": split} | asdict(each) for each in transcripts
+            {"step": step, "split": split} | vars(each) for each in transcripts
         ]
         for record in records:
             record["reward"] = record["reward"] if math.isfinite(record["reward"]) else None
-        self._append(SAMPLES, records)
-        if transcripts:
+            del record["frames"]
+        if transcripts and transcripts[0].frames is not None:
+            for record, box in zip(records, self._draw(step, split, transcripts), strict=True):
+                record |= {"grid": grid.file_name(split, step), "box": box}
+        elif transcripts:
             blocks = [
                 f"{t.prompt}\n--- reward {t.reward:g} ---\n{t.completion}" for t in transcripts
             ]
             page = "\n\n".join(f"<pre>{html.escape(block)}</pre>" for block in blocks)
             self._board.add_text(f"{split}/samples", page, step)
+        self._append(SAMPLES, records)
+
+    def _draw(self, step: int, split: str, samples: Sequence[Transcript]) -> list[grid.Box]:
+        picture, boxes = grid.draw(samples)
+        path, draft = self._folder / grid.file_name(split, step), self._folder / ".grid.tmp"
+        path.parent.mkdir(exist_ok=True)
+        picture.save(draft, "PNG")
+        draft.replace(path)  # the report and the upload read it from another thread
+        self._board.add_image(f"{split}/samples", np.asarray(picture), step, dataformats="HWC")
+        if self._wandb:
+            import wandb
+
+            self._wandb.log({"step": step, f"{split}/samples": wandb.Image(str(path))})
+        return boxes
 
     def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:

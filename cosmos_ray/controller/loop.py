@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cosmos_ray.checkpoint.store import Manifest
 from cosmos_ray.cluster.group import GroupFactory
@@ -14,9 +15,10 @@ from cosmos_ray.controller.row_check import encoder_of
 from cosmos_ray.controller.saver import Saver
 from cosmos_ray.controller.showcase import Showcase, final_status, write_report
 from cosmos_ray.controller.team import Team
+from cosmos_ray.controller.undecodable import Undecodable
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, RunError, UserError
-from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
+from cosmos_ray.protocols.batch import Batch, Metrics, Transcript, merge_metrics
 from cosmos_ray.protocols.roles import RolloutSpec
 from cosmos_ray.storage import Place
 
@@ -47,9 +49,8 @@ class Loop:
         recipe, self._rl = plan.recipe, plan.recipe.rl
         self._algorithm = algorithm_of(recipe)
         specs, order = self._algorithm.roles(), plan.data.order(self._rl.seed)
-        self._stream = Stream(
-            plan.data.training, order, self._algorithm.rows_per_step, encoder_of(recipe, specs)
-        )
+        encoder = partial(encoder_of(recipe, specs), precision=recipe.trainer.precision(device))
+        self._stream = Stream(plan.data.training, order, self._algorithm.rows_per_step, encoder)
         self._team = Team(specs, recipe, self._stream, link)
         self._samples = any(isinstance(spec, RolloutSpec) for spec in specs.values())
         states = plan.resume.manifest.callbacks if plan.resume else None
@@ -58,6 +59,12 @@ class Loop:
         self._step = plan.first_step
         self._rows_seen = plan.resume.manifest.rows_seen if plan.resume else 0
         self._skipped_steps = 0
+        self._undecodable = Undecodable(
+            getattr(recipe.data, "max_undecodable", 0),
+            len(plan.data.training),
+            self._progress,
+            plan.resume.manifest.undecodable if plan.resume else 0,
+        )
 
     def run(self, new_group: GroupFactory) -> RunResult:
         plan, team = self._plan, self._team
@@ -123,7 +130,10 @@ class Loop:
             with self._team.clock.time("e2e_step"), self._team.clock.time("data"):
                 while True:
                     try:
-                        return next(self._batches)
+                        rows = next(self._batches)
+                        seen = self._rows_seen + self._algorithm.rows_per_step
+                        self._undecodable.in_training(rows.skipped, seen)
+                        return rows
                     except Fault as fault:
                         self._link.recover(fault, "Starting new ones.")
                         self._start_loading()
@@ -136,7 +146,10 @@ class Loop:
         team, step, drawn = self._team, self._step, self._algorithm.rows_per_step
         self._rows_seen += drawn
         metrics: Metrics = {"train/epoch": self._rows_seen / len(self._plan.data.training)}
-        if overlong := drawn - len(rows.groups()):  # which only their decoded media could show
+        if rows.skipped:
+            metrics["train/undecodable_row_count"] = len(rows.skipped)
+        # Only their decoded media could show that these are too long.
+        if overlong := drawn - len(rows.groups()) - len(rows.skipped):
             metrics["train/overlong_row_count"] = overlong
             self._progress.say(f"warning: step {step}: left out {overlong} overlong rows")
         batch = rows
@@ -166,23 +179,31 @@ class Loop:
         rows, size = self._plan.data.validation, self._rl.validation.batch_size
         assert rows is not None
         parts: list[Metrics] = []
-        sizes, divisors = [], []
+        sizes, divisors, skipped = [], [], 0
+        shown: list[Transcript] = []
+        wanted = getattr(self._rl.validation, "shown", 0)  # without it, the first batch's
         with self._team.clock.time("validation"):
             for start in range(0, len(rows), size):
                 if self._stop.is_set() and not self._is_last():
                     return  # whoever sent the signal may not wait for the rest
                 self._progress.doing(f"validating: {start}/{len(rows)} rows done")
                 chunk = range(start, min(start + size, len(rows)))
-                if (encoded := self._stream.encode(rows, chunk, chunk)).rows:
+                encoded = self._stream.encode(rows, chunk, chunk)
+                self._undecodable.in_validation(encoded.skipped, skipped, len(rows))
+                skipped += len(encoded.skipped)
+                if encoded.rows:
                     batch, part = self._algorithm.validate(self._team, encoded, self._step)
-                    if not parts:
-                        journal.show(self._step, "val", batch.transcripts)
+                    if not parts or len(shown) < wanted:
+                        shown += batch.transcripts
                     sizes.append(len(encoded.groups()))
                     divisors.append(part.pop("val/divisor_count", sizes[-1]))
                     parts.append(part)
+            journal.show(self._step, "val", shown[: wanted or None])
         if not parts:
             raise UserError("rl.validation: with their media, all held-out rows are overlong.")
-        if overlong := len(rows) - sum(sizes):
+        if skipped:
+            metrics["val/undecodable_row_count"] = skipped
+        if overlong := len(rows) - sum(sizes) - skipped:
             metrics["val/overlong_row_count"] = overlong
         losses = [{k: v for k, v in part.items() if k == "val/loss_avg"} for part in parts]
         metrics |= merge_metrics(parts, sizes) | merge_metrics(losses, divisors)
@@ -219,4 +240,5 @@ class Loop:
             plan.yardstick,
             self._callbacks.states(),
             signature_of(self._rl.callbacks) if early else "",
+            self._undecodable.count,
         )

@@ -1,11 +1,13 @@
 """A recipe's models: found, pinned to their very files, and checked against its roles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
 from cosmos_ray.config.sections import ModelSource, Recipe
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_model
+from cosmos_ray.models.cosmos3.card import fetch_part, read_card
 from cosmos_ray.models.source import (
     adapter_folder,
     fingerprint,
@@ -16,11 +18,12 @@ from cosmos_ray.models.source import (
     read_json,
     remembered_media,
 )
-from cosmos_ray.progress import Progress
+from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.protocols.roles import RoleSpec, TrainerSpec
 from cosmos_ray.storage import checksum, locate
 
 RESOLVED = "config_resolved.yaml"
+SKETCH = ".sketch"  # marks a dry run's starting model, whose weights were not made
 
 
 def pin_models(recipe: Recipe, progress: Progress) -> Recipe:
@@ -28,7 +31,7 @@ def pin_models(recipe: Recipe, progress: Progress) -> Recipe:
     pinned = {}
     for name, model in _models(recipe).items():
         progress.doing(f"fetching {model.path}")
-        model = model.model_copy(update={"path": _exported(model.path, f"{name}.path")})
+        model = model.model_copy(update={"path": exported(model.path, f"{name}.path")})
         pinned[name] = pin(model, model_folder(model, weights=False, key=f"{name}.path"))
     return _with_saved_adapter(recipe.model_copy(update=pinned))
 
@@ -39,12 +42,43 @@ def fingerprints(recipe: Recipe, fetch: bool, progress: Progress) -> dict[str, s
     for name, model in _models(recipe).items():
         progress.doing(f"fetching the weights of {model.path}")
         folder = model_folder(model, fetch, f"{name}.path")
-        if fetch or is_local(model) or has_weights(folder):
+        if _is_due(model, fetch) or has_weights(folder):
             found[f"{name}.path"] = fingerprint(folder)
     saved = recipe.rl.adapters.path
     weights = adapter_folder(saved) / "adapter_model.safetensors" if saved else None
     found["rl.adapters.path"] = checksum(weights) if weights else ""
     return found
+
+
+def check_codecs(recipe: Recipe, model: ModelSource, fetch: bool, key: str = "model.path") -> None:
+    """A generator's, which no worker opens before the first step."""
+    if model.part and _is_due(model, fetch) and (card := read_card(model, key)).transformer:
+        if not card.has_pixel_codec:
+            fetch_part(card, "vae")
+        if _data_has(recipe, "sound") and card.transformer["sound_gen"]:
+            fetch_part(card, "sound_tokenizer")
+
+
+def _is_due(model: ModelSource, fetch: bool) -> bool:
+    """Whether missing weights are a mistake."""
+    return fetch or (is_local(model) and not Path(model.path, SKETCH).is_file())
+
+
+def _data_has(recipe: Recipe, key: str) -> bool:
+    return any(getattr(source, key, None) for source in (recipe.data, *recipe.data.sources()))
+
+
+def check_reach(recipe: Recipe, trained: Sequence[str], progress: Progress) -> None:
+    """A generator's layers for sound and actions learn only from rows that have them."""
+    needs = {"audio_": "sound", "action_": "robot"} if recipe.model.part else {}
+    absent = {start: key for start, key in needs.items() if not _data_has(recipe, key)}
+    if idle := [name for name in trained if name.startswith(tuple(absent))]:
+        keys = (f"data.{k}" for start, k in absent.items() if any(start in name for name in idle))
+        text = f"without {' and '.join(keys)}, no row reaches {first_and_more(idle)}"
+        if len(idle) == len(trained):
+            raise UserError(f"rl.optimizer: nothing would train: {text}. Change train_keys.")
+        if recipe.rl.optimizer.train_keys:
+            progress.say(f"warning: rl.optimizer.train_keys: {text}.")
 
 
 def local_folders(recipe: Recipe) -> dict[str, str]:
@@ -54,19 +88,32 @@ def local_folders(recipe: Recipe) -> dict[str, str]:
     return found | ({"rl.adapters.path": saved} if saved and "://" not in saved else {})
 
 
-def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> None:
-    """Patterns and adapters, on models without weights. With `progress`, says what would train."""
+def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> list[str]:
+    """Patterns and adapters, on models without weights. With `progress`, says what would train.
+
+    Returns the policy's trained parameters, if its model had to be built.
+    """
+    trained: list[str] = []
     trainers = {name: spec for name, spec in specs.items() if isinstance(spec, TrainerSpec)}
     for name, spec in trainers.items():
         optimizer = spec.optimizer
         if optimizer is None:
             _require_same_tokens(name, spec, trainers["trainer"])
-        elif progress or spec.model.family or spec.adapters.enabled or optimizer.has_patterns:
+        elif (
+            progress
+            or spec.model.family
+            or spec.model.part
+            or spec.adapters.enabled
+            or optimizer.has_patterns
+        ):
             from cosmos_ray.models.tuning import Tuning
 
             tuning = Tuning(build_model(model_folder(spec.model, weights=False), spec), spec)
             if progress:
                 progress.say(f"{name}: {tuning.summary}")
+            if name == "trainer":
+                trained = list(tuning.rates)
+    return trained
 
 
 def blind_roles(specs: Mapping[str, RoleSpec]) -> list[str]:
@@ -116,13 +163,13 @@ def _with_saved_adapter(recipe: Recipe) -> Recipe:
     """Its export remembers the media settings too."""
     if not (adapters := recipe.rl.adapters).path:
         return recipe
-    path, model = _exported(adapters.path, "rl.adapters.path"), recipe.model
+    path, model = exported(adapters.path, "rl.adapters.path"), recipe.model
     model = model.model_copy(update={"media": remembered_media(adapter_folder(path), model.media)})
     rl = recipe.rl.model_copy(update={"adapters": adapters.model_copy(update={"path": path})})
     return recipe.model_copy(update={"model": model, "rl": rl})
 
 
-def _exported(path: str, key: str) -> str:
+def exported(path: str, key: str) -> str:
     """A run's folder stands for its export."""
     run = locate(path, key)
     if not (run / RESOLVED).is_file():

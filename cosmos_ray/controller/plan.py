@@ -13,15 +13,23 @@ from cosmos_ray.config.base import Device
 from cosmos_ray.config.compose import compose
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.validate import validate
+from cosmos_ray.controller import robot
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
-from cosmos_ray.controller.model_check import check_roles, fingerprints, local_folders, pin_models
+from cosmos_ray.controller.model_check import (
+    check_codecs,
+    check_reach,
+    check_roles,
+    fingerprints,
+    local_folders,
+    pin_models,
+)
 from cosmos_ray.controller.row_check import RowCheck
 from cosmos_ray.controller.team import layout_of
 from cosmos_ray.data.dataset import Dataset, load_dataset
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.algorithm import Algorithm
-from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
+from cosmos_ray.protocols.roles import EMA, RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.copies import cache_for
@@ -83,15 +91,19 @@ def layout_for(recipe: Recipe, device: Device) -> Layout:
 def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = True) -> Plan:
     """Checked rows go into the folder `spool`. Without `weights`, none are fetched or read."""
     recipe = pin_models(recipe, progress)
+    recipe = robot.with_conventions(recipe, progress)
     algorithm = algorithm_of(recipe)
     specs = algorithm.roles()
     Callbacks(recipe, algorithm.goal)
-    check_roles(specs, None if weights else progress)
+    check_reach(recipe, check_roles(specs, None if weights else progress), progress)
     check = RowCheck(recipe, specs)
     data = load_dataset(recipe.data, recipe.rl.validation, check.fits, spool, progress)
     check.finish(progress)
+    check_codecs(recipe, recipe.model, weights)
+    recipe = robot.with_measured_statistics(recipe, data.training, progress)
     identity = {"algorithm": recipe.algorithm.rpartition(":")[2].lower(), "rl.seed": recipe.rl.seed}
     identity |= data.identity | _trained_weights(specs) | fingerprints(recipe, weights, progress)
+    identity |= robot.robot_identity(recipe)
     resume = resume_point(locate(recipe.job.output_dir), recipe.rl.resume, identity)
     if resume and resume.manifest.step > recipe.rl.max_steps:
         raise UserError(
@@ -120,6 +132,8 @@ def _trained_weights(specs: Mapping[str, RoleSpec]) -> dict[str, Any]:
             section = "rl" if name == "trainer" else name
             for key in ("train_keys", "freeze_keys"):
                 keys[f"{section}.optimizer.{key}"] = sorted(getattr(spec.optimizer, key))
+            if spec.model.part:
+                keys |= {"rl.ema.enabled": EMA in spec.copies, "model.reinit": sorted(spec.reinit)}
             adapters = spec.adapters.model_dump(mode="json", exclude={"path", "export"})
             keys |= {f"rl.adapters.{key}": value for key, value in adapters.items()}
     return keys

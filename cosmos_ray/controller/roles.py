@@ -15,7 +15,7 @@ from cosmos_ray.controller.link import Link
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
 from cosmos_ray.protocols.model import Objective, Probe
-from cosmos_ray.protocols.roles import GroupFunction
+from cosmos_ray.protocols.roles import LIVE, FlowOrder, GroupFunction
 
 if TYPE_CHECKING:
     from cosmos_ray.workers.reward import Scored
@@ -93,20 +93,29 @@ class Role:
 
 
 class TrainerRole(Role):
-    def infer(self, batch: Batch, probe: Probe) -> tuple[Batch, Metrics]:
-        arguments = [(batch, probe)] * self.group.size
+    def prepare(self, batch: Batch) -> Batch:
+        produced = self._in_turn(
+            lambda: self.group.produce("prepare", [(batch,)] * self.group.size)
+        )
+        return replace(batch, handles=tuple(handle for _, handle in produced))
+
+    def infer(self, batch: Batch, probe: Probe, weights: str = LIVE) -> tuple[Batch, Metrics]:
+        arguments = [(batch, probe, weights)] * self.group.size
         produced = self._in_turn(lambda: self.group.produce("infer", arguments))
         sums, handles = zip(*produced, strict=True)
         return batch + Batch(handles=handles), _added(sums)
 
-    def evaluate(self, batch: Batch, objective: Objective) -> Metrics:
-        return _added(self._compute("evaluate", batch, objective))
+    def evaluate(self, batch: Batch, objective: Objective, weights: str = LIVE) -> Metrics:
+        return _added(self._compute("evaluate", batch, objective, weights))
 
     def backward(self, batch: Batch, objective: Objective) -> Metrics:
         return _added(self._compute("backward", batch, objective))
 
     def step(self, step: int) -> Metrics:
         return self._compute("step", step)[0]
+
+    def blend(self, into: str, decay: float) -> None:
+        self._compute("blend", into, decay)
 
     def _compute(self, method: str, *args: Any) -> list[Metrics]:
         return self._in_turn(lambda: self.on_all(method, *args))
@@ -128,17 +137,38 @@ class RolloutRole(Role):
 
     def receive_weights(self, source: TrainerRole, version: int) -> None:
         """Trainers never wait for an engine, so one that dies costs only a new sync."""
-        self.redoing(lambda: self._sync(source, version))
+        self.redoing(lambda: _sync(self, source, version))
 
-    def _sync(self, source: TrainerRole, version: int) -> None:
-        buckets = source.on_all("begin_sync")[0]
-        self.on_all("begin_sync")
-        for index in range(buckets):
-            produced = source.group.produce("weight_bucket", [(index,)] * source.group.size)
-            served = [handle for _, handle in produced if handle.ids]
-            handles = [(served[rank % len(served)],) for rank in range(self.group.size)]
-            self.group.call("load_bucket", handles)
-        self.on_all("end_sync", version)
+
+class FlowRolloutRole(Role):
+    """Its engines get weights only when they are about to sample."""
+
+    def __init__(self, name: str, group: Group, stage: Stage, source: str) -> None:
+        super().__init__(name, group, stage)
+        self.source, self._wanted = source, LIVE
+        self.held: tuple[int, str] | None = None  # a version, and which of its sets of weights
+
+    def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
+        self._wanted, arguments = weights, [(prompts, order)] * self.group.size
+        produced = self._in_turn(lambda: self.group.produce("sample", arguments))
+        return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
+
+    def catch_up(self, source: TrainerRole, version: int) -> None:
+        if self.held != (version, self._wanted):
+            self.held = None
+            _sync(self, source, version, self._wanted)
+            self.held = version, self._wanted
+
+
+def _sync(engines: Role, source: TrainerRole, version: int, weights: str | None = None) -> None:
+    buckets = source.on_all("begin_sync", weights)[0]
+    engines.on_all("begin_sync")
+    for index in range(buckets):
+        produced = source.group.produce("weight_bucket", [(index,)] * source.group.size)
+        served = [handle for _, handle in produced if handle.ids]
+        handles = [(served[rank % len(served)],) for rank in range(engines.group.size)]
+        engines.group.call("load_bucket", handles)
+    engines.on_all("end_sync", version)
 
 
 class RewardRole(Role):
@@ -155,7 +185,9 @@ class RewardRole(Role):
         scores = [by_id[row.id] for row in batch.rows]
         rows = [replace(row, reward=s.reward) for row, s in zip(batch.rows, scores, strict=True)]
         transcripts = tuple(scored.transcript for scored in scores if scored.transcript)
-        return Batch(tuple(rows), batch.handles, transcripts), self._statistics(scores, step)
+        return Batch(
+            tuple(rows), batch.handles, transcripts or batch.transcripts
+        ), self._statistics(scores, step)
 
     def map_groups(self, batch: Batch, function: GroupFunction) -> Batch:
         shares = [(share, function) for share in self._deal_groups(batch)]

@@ -14,23 +14,24 @@ from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec
 from cosmos_ray.rewards.function import RewardFunction
 
 
-def encoder_of(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> Callable[[], Encoder]:
+def encoder_of(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> Callable[..., Encoder]:
     rollouts = (spec.settings for spec in specs.values() if isinstance(spec, RolloutSpec))
-    return partial(build_encoder, recipe.model, recipe.data, next(rollouts, None))
+    return partial(build_encoder, recipe.model, recipe.data, next(rollouts, None), recipe.rl.seed)
 
 
 class RowCheck:
     def __init__(self, recipe: Recipe, specs: Mapping[str, RoleSpec]) -> None:
-        terms = [t for spec in specs.values() if isinstance(spec, RewardSpec) for t in spec.terms]
-        self._rewards = [RewardFunction(term) for term in terms]
+        scoring = [spec for spec in specs.values() if isinstance(spec, RewardSpec)]
+        frames = getattr(recipe.data, "num_frames", None) or 1
+        self._rewards = [(RewardFunction(t), frames * s.pictures) for s in scoring for t in s.terms]
         self._encoder = encoder_of(recipe, specs)()
         self._blind = blind_roles(specs)
         self._prefilled = 0
         self.local_media: dict[str, str] = {}  # one file, to stand for all
 
     def fits(self, example: Example) -> bool:
-        for reward in self._rewards:
-            reward.check(example)
+        for reward, frames in self._rewards:
+            reward.check(example, frames)
         self.local_media = self.local_media or _first_local_file(example)
         if not example.replies and not isinstance(chat := example.prompt, str):
             self._prefilled += chat[-1]["role"] == "assistant"
@@ -43,7 +44,7 @@ class RowCheck:
 
     def finish(self, progress: Progress) -> None:
         """What only shows once every row has been seen."""
-        for reward in self._rewards:
+        for reward, _ in self._rewards:
             reward.check_columns_exist()
         if self._prefilled:
             progress.say(
@@ -53,8 +54,8 @@ class RowCheck:
 
 
 def _first_local_file(example: Example) -> dict[str, str]:
-    for turn in as_turns(example.prompt, "user"):
-        for part in () if isinstance(turn["content"], str) else turn["content"]:
+    for parts in (example.clips, *(turn["content"] for turn in as_turns(example.prompt, "user"))):
+        for part in () if isinstance(parts, str) else parts:
             if part.get("path", "").startswith("/"):
                 return {example.origin: part["path"]}
     return {}

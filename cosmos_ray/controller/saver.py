@@ -8,10 +8,11 @@ from cosmos_ray.checkpoint.store import CheckpointStore, Manifest
 from cosmos_ray.controller.callbacks import Callbacks
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan
+from cosmos_ray.controller.robot import policy_files
 from cosmos_ray.controller.roles import TrainerRole
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.protocols.batch import Metrics
-from cosmos_ray.storage import Place
+from cosmos_ray.storage import Place, write_atomically
 
 RESCUE_TIMEOUT_S = 120.0
 
@@ -27,7 +28,7 @@ class Saver:
     ) -> None:
         assert plan.lease is not None
         self._callbacks, self._link, self._keep_records = callbacks, link, keep_records
-        self._lease = plan.lease
+        self._lease, self._assets = plan.lease, policy_files(plan.recipe)
         self.store = CheckpointStore(plan.folder)
         self._learners, self._settings, self._progress = learners, plan.recipe.rl, link.progress
         self._pending: tuple[Place, Manifest, Metrics] | None = None
@@ -51,6 +52,8 @@ class Saver:
         folder = self.store.begin(manifest.step)
         for learner in self._learners:
             learner.on_all("save", folder / learner.name)
+        for name, text in self._assets.items():  # an export copies these to its root
+            write_atomically(folder / "trainer/assets" / name, text)
         self._pending, self.last_step = (folder, manifest, dict(metrics)), manifest.step
         if self._beats(manifest.score):
             self._best_score = manifest.score

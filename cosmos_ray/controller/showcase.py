@@ -26,7 +26,12 @@ def write_report(plan: Plan, folder: Place, status: str) -> None:
     """From the records in `folder`, and beside them."""
     records, samples = (read_records(folder / name) for name in (METRICS, SAMPLES))
     recipe = (plan.folder / RESOLVED).read_bytes().decode()
-    page = render_report(plan.recipe.job.name, status, recipe, records, samples)
+
+    def read_grid(name: str) -> bytes:
+        """On S3, those from before a resume are not on the driver's node."""
+        return ((folder if (folder / name).is_file() else plan.folder) / name).read_bytes()
+
+    page = render_report(plan.recipe.job.name, status, recipe, records, samples, read_grid)
     write_atomically(folder / REPORT, page)
 
 

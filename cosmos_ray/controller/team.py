@@ -10,11 +10,25 @@ from cosmos_ray.cluster.layout import Demand, Layout, lay_out
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.link import Link
-from cosmos_ray.controller.roles import Clock, RewardRole, Role, RolloutRole, Stage, TrainerRole
+from cosmos_ray.controller.roles import (
+    Clock,
+    FlowRolloutRole,
+    RewardRole,
+    Role,
+    RolloutRole,
+    Stage,
+    TrainerRole,
+)
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch
-from cosmos_ray.protocols.roles import RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
+from cosmos_ray.protocols.roles import (
+    FlowRolloutSpec,
+    RewardSpec,
+    RoleSpec,
+    RolloutSpec,
+    TrainerSpec,
+)
 
 R = TypeVar("R", bound=Role)
 DATA_CPUS = 0.1  # kept free for each of Ray Data's actors
@@ -24,12 +38,12 @@ def layout_of(specs: Mapping[str, RoleSpec], device: Device, loaders: int = 0) -
     demands = []
     for name, spec in specs.items():
         workers = spec.settings.workers
-        if workers is None and isinstance(spec, RolloutSpec):
+        if workers is None and isinstance(spec, RolloutSpec | FlowRolloutSpec):
             workers = specs[spec.source].settings.workers
         if isinstance(spec, RolloutSpec):
             spec.settings.engine_on(device)
         if isinstance(spec, RewardSpec) and spec.settings.gpu and device == "cpu":
-            raise UserError("reward.gpu=true, but the run is on the CPU.")
+            raise UserError("reward.gpu=true, but the run is on the CPU: see cluster.device.")
         on_gpu = device == "cuda" and (not isinstance(spec, RewardSpec) or spec.settings.gpu)
         demands.append(Demand(name, workers or 1, spec.settings.cpus, on_gpu))
     return lay_out(demands + [Demand("data", loaders, DATA_CPUS, on_gpu=False)] * bool(loaders))
@@ -81,6 +95,9 @@ class Team:
     def rollout(self, name: str = "rollout") -> RolloutRole:
         return self._named(name, RolloutRole)
 
+    def flow_rollout(self, name: str = "rollout") -> FlowRolloutRole:
+        return self._named(name, FlowRolloutRole)
+
     def reward(self, name: str = "reward") -> RewardRole:
         return self._named(name, RewardRole)
 
@@ -118,6 +135,10 @@ class Team:
             self._hand_over(role)
         elif isinstance(role, RolloutRole) and not self._engines_awake:
             self.publish(self._version)
+        elif isinstance(role, FlowRolloutRole):
+            with self.clock.time("weight_sync"):
+                self._hand_over(None)
+                role.catch_up(self.trainer(role.source), self._version)
 
     def _hand_over(self, trainer: TrainerRole | None) -> None:
         if (last := self._computing) and last is not trainer:
@@ -140,6 +161,8 @@ class Team:
             self._load(role)
         elif isinstance(role, RolloutRole):
             self._engines_awake = False  # a new one has no weights yet
+        elif isinstance(role, FlowRolloutRole):
+            role.held = None
 
     def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
         """Create a role's group, and return what its workers are built from."""
@@ -153,6 +176,10 @@ class Team:
         if isinstance(spec, RolloutSpec):
             group = new_group(name, "cosmos_ray.workers.rollout:RolloutWorker")
             self._roles[name] = RolloutRole(name, group, stage)
+            return spec, self._specs[spec.source], device
+        if isinstance(spec, FlowRolloutSpec):
+            group = new_group(name, "cosmos_ray.workers.flow_rollout:FlowRolloutWorker")
+            self._roles[name] = FlowRolloutRole(name, group, stage, spec.source)
             return spec, self._specs[spec.source], device
         group = new_group(name, "cosmos_ray.workers.reward:RewardWorker")
         self._roles[name] = RewardRole(name, group, stage, spec.transcripts)

@@ -10,10 +10,12 @@ from typing import Any
 
 import xxhash
 
+from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings, PairData
 from cosmos_ray.protocols.batch import column_key
 
 MAX_DEPTH = 32
+WINDOWS = "t2w_windows"  # the column of Cosmos-Framework's video rows that has their captions
 
 # What else a column may be called, as long as its setting keeps the default.
 _OTHER_NAMES = {
@@ -74,8 +76,16 @@ class Names:
         return (name,) if key in self.changed else (name, *_OTHER_NAMES[key])
 
 
+def caption_columns(settings: SceneData) -> tuple[str, ...]:
+    """Where a generator's text is looked for, in this order."""
+    usual = ("caption_json", "prompt", "caption", "captions", "text")
+    return usual if settings.is_default("prompt_column") else (settings.prompt_column,)
+
+
 def layout_columns(settings: DataSettings) -> set[str]:
     """A row of any layout has at least one of these."""
+    if isinstance(settings, SceneData):
+        return {WINDOWS, *map(column_key, caption_columns(settings))}
     names = [settings.prompt_column, *Names(settings).messages, "instruction", "input"]
     if isinstance(settings, PairData):
         names += [settings.chosen_column, settings.rejected_column]

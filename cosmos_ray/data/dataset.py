@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sections import ValidationSettings
 from cosmos_ray.data import holdout
+from cosmos_ray.data.columns import WINDOWS, Row
 from cosmos_ray.data.files import training_files
 from cosmos_ray.data.order import MixedOrder, Order
 from cosmos_ray.data.rows import RowSet
@@ -17,6 +19,13 @@ from cosmos_ray.data.validation import set_apart
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.batch import Example
+
+# What a generator is trained on depends on these as much as on the rows.
+_SHAPING = (
+    *("resolution", "aspect_ratio", "width", "height", "num_frames", "fps", "sound"),
+    *("system_prompt", "max_caption_tokens", "max_duration_s", "min_window_frames"),
+)
+_ACTS_ON = {"max_duration_s": WINDOWS, "min_window_frames": WINDOWS, "tar_path": "win_offset"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,12 @@ def load_dataset(
     spool.mkdir(exist_ok=True)
     store = Spool(spool / "rows.jsonl", fits, progress)
     sources = _read_sources(settings, store)
+    _require_effect(settings, sources)
     weights = tuple(entry.weight for entry in settings.mixture) or (1.0,)
     apart = set_apart(settings, validation, sources, weights, store)
-    kept = [store.select(holdout.without(source.rows, apart.held_out)) for source in sources]
+    clips = getattr(settings, "clips", 0)
+    without = holdout.without_clips if clips == 2 and len(apart.held_out) else holdout.without
+    kept = [store.select(without(source.rows, apart.held_out)) for source in sources]
     for source, rows, weight in zip(sources, kept, weights, strict=True):
         if not rows:
             raise UserError(
@@ -67,7 +79,8 @@ def load_dataset(
             )
     training = store.select(*(rows.entries() for rows in kept)) if len(kept) > 1 else kept[0]
     if seen := holdout.count_seen(apart.separate, training):
-        progress.say(f"warning: {seen} validation prompts are in the training data too")
+        what = ("prompts", "clips", "pairs")[clips]
+        progress.say(f"warning: {seen} validation {what} are in the training data too")
     checks = store.select(*(rows.entries() for rows in apart.separate), iter([apart.held_out]))
     fingerprint = "-".join([*apart.fingerprints, str(len(checks))])
     identity, sizes = _identity(settings, sources, weights, len(training)), tuple(map(len, kept))
@@ -82,8 +95,17 @@ def _read_sources(settings: DataSettings, store: Spool) -> list[Source]:
         store.progress.say(f"data.mixture takes the place of data.path={settings.path}")
     keys = [f"data.mixture.{at}" for at in range(len(settings.mixture))] or ["data"]
     each = list(zip(settings.sources(), keys, strict=True))
-    files = [training_files(source, key) for source, key in each]  # all, before the slow part
+    # All of them, before the slow part.
+    files = [training_files(source, key, store.progress.say) for source, key in each]
     return [store.read(own, source, key) for own, (source, key) in zip(files, each, strict=True)]
+
+
+def _require_effect(settings: DataSettings, sources: list[Source]) -> None:
+    for key, column in _ACTS_ON.items():
+        chunks = (s.rows.read(chunk["offset"]) for s in sources for chunk in s.rows.entries())
+        found = (Row(example.columns).has(column) for chunk in chunks for example in chunk)
+        if getattr(settings, key, None) and not any(found):
+            raise UserError(f"data.{key} has no effect: no row has `{column}`. Set it to null.")
 
 
 def _identity(
@@ -100,4 +122,6 @@ def _identity(
         "rl.validation": f"holding out {sum(len(s.rows) for s in sources) - kept} training rows",
     }
     named = [key for key in type(settings).model_fields if key.endswith(("_column", "supervise"))]
-    return identity | {f"data.{key}": getattr(settings, key) for key in (*named, "shuffle")}
+    named += ["shuffle", *_SHAPING * isinstance(settings, SceneData)]
+    values = settings.model_dump(mode="json", include={*named})
+    return identity | {f"data.{key}": value for key, value in values.items()}

@@ -26,6 +26,18 @@ def without(rows: RowSet, held_out: np.ndarray) -> Iterator[np.ndarray]:
         yield chunk[~np.isin(chunk["question"], held_out["question"])]
 
 
+def without_clips(rows: RowSet, held_out: np.ndarray) -> Iterator[np.ndarray]:
+    """For pairs, of which several may have a clip in common. Every row is read again."""
+
+    def clips(entries: np.ndarray) -> Iterator[set[str]]:
+        for example in rows.read(entries["offset"]):
+            yield {clip["identity"] for clip in example.clips}
+
+    held = set().union(*clips(held_out))
+    for chunk in rows.entries():
+        yield chunk[[held.isdisjoint(own) for own in clips(chunk)]]
+
+
 def count_seen(validation: Sequence[RowSet], training: RowSet) -> int:
     count = 0
     for asked in (chunk["question"] for rows in validation for chunk in rows.entries()):

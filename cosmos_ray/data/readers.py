@@ -4,10 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings
+from cosmos_ray.data.captioned import read_captioned, read_prompts
 from cosmos_ray.data.columns import Names, layout_columns
 from cosmos_ray.data.csv_files import read_csv
 from cosmos_ray.data.json_files import read_json, read_jsonl
+from cosmos_ray.data.references import media_kind
 from cosmos_ray.data.shards import read_shard
 from cosmos_ray.data.text import Records, suffix_of
 from cosmos_ray.errors import UserError
@@ -20,7 +23,7 @@ PARQUET_BATCH_BYTES = 2**22
 
 
 def read_records(path: Place, settings: DataSettings) -> Records:
-    reader = _read_by_plugin if settings.reader else READERS.get(suffix_of(path))
+    reader = _read_by_plugin if settings.reader else _reader_of(path, settings)
     if reader is None:
         raise UserError(
             f"{path}: unknown kind of data file; the kinds are {', '.join(READERS)}. Convert it, "
@@ -31,6 +34,15 @@ def read_records(path: Place, settings: DataSettings) -> Records:
         yield from _transformed(records, settings.transform) if settings.transform else records
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error}") from None
+
+
+def _reader_of(path: Place, settings: DataSettings) -> Callable[[Place, Any], Records] | None:
+    if isinstance(settings, SceneData):
+        if media_kind(path.name) or path.is_dir():
+            return read_captioned
+        if suffix_of(path) == ".txt" and not settings.clips:
+            return read_prompts
+    return READERS.get(suffix_of(path))
 
 
 def _read_by_plugin(path: Place, settings: DataSettings) -> Records:

@@ -17,9 +17,9 @@ from cosmos_ray.storage.s3 import SCHEME, S3Path, Status
 MAX_EMBEDDED_BYTES = 2**28
 SAMPLED_BYTES = 2**15  # of each end of a tar's member, to recognise it by
 
-_KIND_OF = dict.fromkeys(
-    ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"), "image"
-) | dict.fromkeys(("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg"), "video")
+_IMAGES = "jpg jpeg jfif jpe png webp bmp gif tif tiff avif ppm"
+_VIDEOS = "mp4 m4v mov mkv webm avi mpg mpeg wmv flv mts m2ts 3gp ogv"
+_KIND_OF = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_VIDEOS.split(), "video")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 

@@ -30,14 +30,18 @@ class RowSet:
         return self.size
 
     def examples(self, indices: Sequence[int]) -> list[Example]:
-        examples = []
-        with self.path.open("rb") as file, self.path.with_name(self.index).open("rb") as index:
-            for at in indices:
-                entry = os.pread(index.fileno(), _PACKED.size, range(self.size)[at] * _PACKED.size)
-                file.seek(_PACKED.unpack(entry)[0])
+        with self.path.with_name(self.index).open("rb") as index:
+            places = (range(self.size)[at] * _PACKED.size for at in indices)
+            entries = (os.pread(index.fileno(), _PACKED.size, place) for place in places)
+            return list(self.read(_PACKED.unpack(entry)[0] for entry in entries))
+
+    def read(self, offsets: Iterable[int]) -> Iterator[Example]:
+        with self.path.open("rb") as file:
+            for offset in offsets:
+                file.seek(offset)
                 fields = json.loads(file.readline())
-                examples.append(Example(**fields | {"replies": fields["replies"] or ()}))
-        return examples
+                lists = {name: fields[name] or () for name in ("replies", "clips")}
+                yield Example(**fields | lists)
 
     def entries(self) -> Iterator[np.ndarray]:
         """In chunks, read rather than mapped: mapped pages would count as this process's memory."""

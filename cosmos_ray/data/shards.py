@@ -6,8 +6,11 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
+from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.data import text
+from cosmos_ray.data.captioned import captioned
+from cosmos_ray.data.clips import media_columns
 from cosmos_ray.data.columns import BadRow, names_a_layout, plain
 from cosmos_ray.data.json_files import parse_json
 from cosmos_ray.data.references import MAX_EMBEDDED_BYTES, media_kind
@@ -84,9 +87,12 @@ def _value(
     if is_media:
         return {"bytes": raw}
     try:
-        content = re.sub("\r\n?", "\n", raw.decode(encoding_of(raw, encoding))).strip()
+        content = re.sub("\r\n?", "\n", raw.decode(encoding_of(raw, encoding)))
     except (UnicodeError, LookupError):
         raise UserError(f"{origin}: not {encoding} text. Set data.encoding.") from None
+    if "\0" in content:
+        raise UserError(f"{origin}: not plain text. Save it as UTF-8, and pack it again.")
+    content = content.removesuffix("\x1a").strip()
     return parse_json(content, origin) if kind == "json" else content
 
 
@@ -101,16 +107,36 @@ def _sample(members: list[_Member], settings: DataSettings) -> dict[str, Any]:
             f"{', '.join(member.name for member in members[:8])}. Its members must follow each "
             "other, as `tar --sort=name` packs them."
         )
+    if isinstance(settings, SceneData):
+        return _with_clips(captioned(documents, "".join(texts), settings), media, settings)
     row: dict[str, Any] = {}
     for document in documents:
         row |= document if isinstance(document, dict) else {settings.messages_column: document}
     # img2dataset adds a .json that repeats the caption.
-    captioned = texts and "caption" in row and not names_a_layout(row, settings)
-    if captioned or not documents:  # the media alone is the prompt
+    repeated = texts and "caption" in row and not names_a_layout(row, settings)
+    if repeated or not documents:  # the media alone is the prompt
         row[settings.prompt_column] = [{"role": "user", "content": ""}]
     if texts:
         row[settings.response_column] = texts[0]
     return _with_media(row, media, settings)
+
+
+def _with_clips(row: dict[str, Any], media: list[_Member], settings: SceneData) -> dict[str, Any]:
+    """A column may name a member, and a member a column, as 7.winner.png does."""
+    columns = set(map(column_key, media_columns(settings)))
+    by_name = {name: m.value for m in media for name in (m.name, m.name.partition(".")[2])}
+    placed = {
+        name: by_name[value.rpartition("/")[2]]
+        for name, value in row.items()
+        if column_key(name) in columns and isinstance(value, str)
+        if value.rpartition("/")[2] in by_name
+    }
+    placed |= {name: m.value for m in media if (name := m.name.split(".")[1]) in columns}
+    for kind in () if placed else ("image", "video"):
+        values = [member.value for member in media if member.kind == kind]
+        if values and (column := getattr(settings, f"{kind}_column")):
+            placed[column] = values
+    return row | placed
 
 
 def _with_media(row: dict[str, Any], media: list[_Member], settings: DataSettings) -> Any:

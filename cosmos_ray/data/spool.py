@@ -1,6 +1,7 @@
 """The folder into which a run's sources are read."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,12 +36,13 @@ class Spool:
 
     def read(self, files: Sequence[Place], settings: DataSettings, key: str) -> Source:
         skipped = 0
+        dropped: Counter[str] = Counter()
 
         def kept() -> Iterator[Checked]:
             nonlocal skipped
             for path in files:
                 number = 0
-                for number, checked in enumerate(read_checked(path, settings), 1):
+                for number, checked in enumerate(read_checked(path, settings, dropped), 1):
                     if number % 10_000 == 1:
                         self.progress.doing(f"checking {checked.example.origin}")
                     if self.fits(checked.example):
@@ -56,6 +58,8 @@ class Spool:
         rows, fingerprint = append_rows(kept(), self.path, self._new_index())
         if skipped:
             self.progress.say(f"{key}.path: left out {skipped} overlong rows")
+        for reason, count in (+dropped).items():
+            self.progress.say(f"{key}.path: left out {count} {reason}")
         if not rows:
             raise UserError(f"{key}.path: no usable rows in {', '.join(map(str, files[:4]))}.")
         return Source(key, settings, files, rows, fingerprint, skipped)

@@ -19,6 +19,7 @@ from cosmos_ray.protocols.seeds import seed_for
 
 WINDOW_STEPS = 1024  # that Ray Data plans at a time
 AHEAD_BYTES = 2**29  # for each worker, of rows that wait in the object store
+INLINE_BYTES = 2**16  # of a row's latents
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,15 @@ class Stream:
                 if not wait([coming], timeout_s).done:
                     limit = f"cluster.call_timeout_s={timeout_s:g}"
                     raise Fault(f"The data loaders gave no rows within {limit}.", "data")
-                yield coming.result()
+                # In this thread: unpickling imports Diffusers, which two threads cannot at once.
+                yield sum(map(_unpacked, coming.result()), Batch())
 
         return in_order()
 
     def _loaded(
         self, start: int, steps: int, workers: int, options: dict[str, Any]
-    ) -> Iterator[Batch]:
+    ) -> Iterator[tuple[dict[str, Any], ...]]:
+        """Each step's parts, still pickled."""
         import ray.data
 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -96,9 +99,8 @@ class Stream:
                 compute=ray.data.ActorPoolStrategy(size=workers),
                 **options,
             )
-            parts = map(_unpacked, _explained(loaded.iter_rows()))
-            for step in zip(*[parts] * len(cuts), strict=True):
-                yield sum(step, Batch())
+            parts = _explained(loaded.iter_rows())
+            yield from zip(*[parts] * len(cuts), strict=True)
 
     def _starts(self, start: int, steps: int) -> range:
         return range(start, start + steps * self.rows_per_step, self.rows_per_step)
@@ -139,5 +141,7 @@ def _stored_if_large(handle: Handle) -> Handle:
     from cosmos_ray.cluster.actors import Stored
 
     payload = handle.get()
+    latents = [each.latents for fields in payload.values() for each in fields.get("recordings", ())]
     large = any("media" in fields for fields in payload.values())
+    large |= sum(each.nbytes for each in latents) > INLINE_BYTES
     return Stored(handle.ids, ray.put(payload)) if large else handle

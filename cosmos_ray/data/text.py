@@ -59,12 +59,12 @@ def lines(path: Place, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # joined files have marks in the middle
 
 
-def read_text(path: Place, limit: int = MAX_ROW_CHARACTERS) -> str:
+def read_text(path: Place, limit: int = MAX_ROW_CHARACTERS, encoding: str | None = None) -> str:
     """A whole file of at most `limit` characters, in UTF-8 unless it declares otherwise."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     pieces, size = [], 0
-    for piece in chunks(path, None):
+    for piece in chunks(path, encoding):
         pieces.append(piece)
         if (size := size + len(piece)) > limit:
             raise UserError(f"{path}: over {limit} characters. Split or shorten it.")

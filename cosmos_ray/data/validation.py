@@ -34,7 +34,9 @@ def set_apart(
 ) -> Apart:
     def read(files: list[Place], reading: DataSettings) -> Source:
         trained = {path.resolve() for source in sources for path in source.files}
-        if same := trained & {path.resolve() for path in files}:
+        folders = tuple(f"{path}/" for path in trained)  # of captioned media, if any
+        named = {path.resolve() for path in files}
+        if same := {path for path in named if path in trained or str(path).startswith(folders)}:
             raise UserError(
                 f"rl.validation.data: {min(map(str, same))} is training data. Name other rows."
             )
@@ -57,7 +59,7 @@ def set_apart(
             chosen.append(holdout.choose(source.rows, quota))
             store.progress.say(
                 f"{source.key}.path has no validation split: holding out {len(chosen[-1])} of its "
-                "rows"
+                + ("episodes" if getattr(settings, "robot", None) else "rows")
             )
         fingerprints.append(
             f"{source.fingerprint}:{quota}" if settings.mixture else source.fingerprint

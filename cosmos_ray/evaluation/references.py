@@ -76,7 +76,8 @@ def paired_actions(sample: Sample, rows: list[list[float]] | None) -> Pair | Non
 
 
 def _fitted(frames: np.ndarray, sample: Sample, path: str, width: int, height: int) -> np.ndarray:
-    from cosmos_ray.inference.modes import fitting, scene  # these import torch and Diffusers
+    from cosmos_ray.inference.modes import scene  # these import torch and Diffusers
+    from cosmos_ray.models.cosmos3 import fitting
     from cosmos_ray.models.cosmos3.codecs import as_frames
 
     if frames.shape[1:3] == (height, width):

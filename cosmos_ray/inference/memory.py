@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cosmos_ray.config.sizes import size_of, whole_latents
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.samples.schema import ACTION_MODES, Sample
-from cosmos_ray.inference.samples.sizes import size_of, whole_latents
 from cosmos_ray.inference.settings import ModelOptions
 from cosmos_ray.models.cosmos3.card import Card
 

@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from cosmos_ray.config.clips import ClipData, SceneData
 from cosmos_ray.plugins import load_object
 
 if TYPE_CHECKING:
     from cosmos_ray.config.data import DataSettings
-    from cosmos_ray.config.sampling import RolloutSettings
     from cosmos_ray.config.sections import ModelSettings
     from cosmos_ray.protocols.model import Encoder, Model
     from cosmos_ray.protocols.roles import TrainerSpec
 
 LANGUAGE = "cosmos_ray.models.language.model:LanguageModel"
+GENERATOR = "cosmos_ray.models.cosmos3.trainable:Cosmos3Generator"
 
 
 def build_model(folder: Path, spec: TrainerSpec) -> Model:
     """The family's module for the checkpoint in `folder`, without weights."""
-    return load_object(spec.model.family or LANGUAGE, "model.family")(folder, spec)
+    usual = GENERATOR if spec.model.part else LANGUAGE
+    return load_object(spec.model.family or usual, "model.family")(folder, spec)
 
 
 def build_encoder(
-    model: ModelSettings, data: DataSettings, rollout: RolloutSettings | None = None
+    model: ModelSettings,
+    data: DataSettings,
+    rollout: Any = None,
+    seed: int = 0,
+    precision: str = "float32",
 ) -> Encoder:
-    from cosmos_ray.models.language.encoder import TokenEncoder
-
-    return TokenEncoder(model, data, rollout)
+    if not isinstance(data, SceneData):
+        return load_object(f"{__name__}.language.encoder:TokenEncoder", "")(model, data, rollout)
+    kind = "encoder:SceneEncoder"
+    if isinstance(data, ClipData):
+        kind = "episodes:EpisodeEncoder" if data.robot else "clips:ClipEncoder"
+    encoder = load_object(f"{__name__}.cosmos3.{kind}", "")(model, data, seed)
+    encoder.precision = precision
+    return encoder

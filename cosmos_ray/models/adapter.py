@@ -8,12 +8,13 @@ import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from cosmos_ray.config.training import AdapterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.adapter_files import CONFIG, WEIGHTS, honoured_options
+from cosmos_ray.models.library import linear_layers
 from cosmos_ray.models.patterns import matching
 from cosmos_ray.models.source import read_json
 from cosmos_ray.protocols.seeds import seed_for
@@ -44,13 +45,12 @@ class Adapter:
 
     @classmethod
     def new(cls, library: Any, settings: AdapterSettings, frozen: Sequence[str]) -> Self:
-        """Without `targets`, on every linear layer of the text decoder."""
-        linear = _linear_layers(library, library if settings.targets else library.get_decoder())
+        linear = linear_layers(library, usual=not settings.targets)
         if settings.targets:
             linear = matching(settings.targets, linear, "rl.adapters.targets", "linear layer")
         if not (
             linear := [
-                name for name in linear if not any(key in f"{name}.weight" for key in frozen)
+                name for name in linear if not any(key in f"^{name}.weight" for key in frozen)
             ]
         ):
             raise UserError("rl.optimizer.freeze_keys leaves no layer for the adapter.")
@@ -62,7 +62,7 @@ class Adapter:
     def saved(cls, library: Any, folder: Path, setting: str = "rl.adapters.path") -> Self:
         options, shapes = _read_saved(folder, setting)
         layer_of = {key: key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0] for key in shapes}
-        linear = set(_linear_layers(library, library))
+        linear = set(linear_layers(library))
         strays = [key for key, layer in layer_of.items() if layer not in linear]
         if strays or not shapes:
             raise UserError(
@@ -123,15 +123,6 @@ def _rounded_fairly(weight: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     chance = torch.Generator(weight.device).manual_seed(seed)
     bits = torch.empty_like(weight, dtype=torch.int32).random_(2**16, generator=chance)
     return ((weight.view(torch.int32) + bits) & -(2**16)).view(torch.float32).to(dtype)
-
-
-def _linear_layers(library: Any, within: nn.Module) -> list[str]:
-    inside = set(within.modules()) & set(library.base_model.modules())  # never a head
-    return [
-        name
-        for name, module in library.named_modules()
-        if module in inside and isinstance(module, nn.Linear | Conv1D)
-    ]
 
 
 def _read_saved(folder: Path, setting: str) -> tuple[dict[str, Any], dict[str, list[int]]]:

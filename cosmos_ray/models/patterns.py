@@ -9,15 +9,15 @@ MAX_LISTED = 10
 
 
 def matching(patterns: Iterable[str], names: Collection[str], key: str, kind: str) -> list[str]:
-    """The names that contain a pattern. One that matches nothing is an error."""
+    """Names that contain a pattern, or begin so after `^`. To match nothing is an error."""
     for pattern in patterns:
-        if not any(pattern in name for name in names):
+        if not any(pattern in f"^{name}" for name in names):
             parts = {part for name in names for part in name.split(".") if not part.isdigit()}
             raise UserError(
                 f"{key}: {pattern!r} is in the name of no {kind}. Those names, such as "
                 f"{min(names, default='none')}, are made of {', '.join(sorted(parts))}."
             )
-    return [name for name in names if any(pattern in name for pattern in patterns)]
+    return [name for name in names if any(pattern in f"^{name}" for pattern in patterns)]
 
 
 def summarize(chosen: Collection[str], others: Collection[str]) -> str:

@@ -20,6 +20,7 @@ from cosmos_ray.storage.copies import mirror
 M = TypeVar("M", bound=ModelSource)
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 MEDIA_RECORD = "cosmos_ray_media.json"
 PIPELINE_INDEX = "model_index.json"  # marks a checkpoint of which the model is only one part
 TOKENIZER_FILES = (
@@ -46,6 +47,8 @@ def _on_hub(model: ModelSource) -> bool:
 
 def model_folder(model: ModelSource, weights: bool = True, key: str = "model.path") -> Path:
     """The local folder with the model's files, downloaded first from the Hub or from S3."""
+    if model.part:
+        return _part_folder(model, weights, key)
     if _on_hub(model):
         return _download(model, weights, key)
     place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)
@@ -83,7 +86,9 @@ def model_files(model: ModelSource, names: Sequence[str], key: str) -> Path:
 def whole_folder(model: ModelSource) -> Path:
     """With the parts of a pipeline that training did not need."""
     folder = model_folder(model)
-    if not (folder / PIPELINE_INDEX).is_file():
+    if model.part:
+        folder = folder.parent
+    elif not (folder / PIPELINE_INDEX).is_file():
         return folder
     if _on_hub(model):
         return download(model.path, "model.path", revision=folder.name)
@@ -96,8 +101,21 @@ def adapter_folder(path: str, key: str = "rl.adapters.path") -> Path:
 
 def pin(model: M, folder: Path) -> M:
     """Settings that give every node the very files that this one found in `folder`."""
+    folder = folder.parent if model.part and folder.name == model.part else folder
     update = {"revision": folder.name} if _on_hub(model) else {"path": str(locate(model.path))}
     return model.model_copy(update=update)
+
+
+def _part_folder(model: ModelSource, weights: bool, key: str) -> Path:
+    def fetched(*names: str) -> Path:
+        return model_files(model, [f"{model.part}/{name}" for name in names], key) / model.part
+
+    folder = fetched("config.json", f"{DIFFUSERS_WEIGHTS}.index.json")
+    if not (folder / "config.json").is_file():
+        raise UserError(
+            f"{key}: {model.path} is no generator's checkpoint: it has no {model.part}/config.json."
+        )
+    return fetched(*_weight_names(folder)) if weights else folder
 
 
 def _download(model: ModelSource, weights: bool, key: str) -> Path:
@@ -122,9 +140,19 @@ def remembered_media(folder: Path, asked: MediaSettings) -> MediaSettings:
     return validate(MediaSettings, record | asked.model_dump(exclude_none=True))
 
 
+def is_diffusers(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.is_file() and "_class_name" in read_json(config)
+
+
+def single_file(folder: Path) -> str:
+    """What the model's library calls weights that are not in shards."""
+    return DIFFUSERS_WEIGHTS if is_diffusers(folder) else "model.safetensors"
+
+
 def _weight_names(folder: Path) -> list[str]:
-    index = folder / WEIGHT_INDEX
-    return shard_names(index) if index.is_file() else ["model.safetensors"]
+    index = folder / f"{(name := single_file(folder))}.index.json"
+    return shard_names(index) if index.is_file() else [name]
 
 
 def shard_names(index: Path) -> list[str]:

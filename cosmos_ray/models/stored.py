@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -46,7 +47,8 @@ class StoredWeights:
     def __init__(self, library: Any, folder: Path, file_of: dict[str, str] | None = None) -> None:
         self.folder, self._library, self._given = folder, library, file_of
         self._expected = library.state_dict()
-        self._transforms = get_model_conversion_mapping(library)
+        renames = isinstance(library, PreTrainedModel)  # Diffusers stores tensors as they are
+        self._transforms = get_model_conversion_mapping(library) if renames else []
         self._converters = [t for t in self._transforms if isinstance(t, WeightConverter)]
 
     @cached_property
@@ -57,7 +59,7 @@ class StoredWeights:
     def sources(self) -> dict[str, dict[str, str | None]]:
         """By the model's names: the stored tensors, each with the pattern that converts it."""
         renamings = [t for t in self._transforms if isinstance(t, WeightRenaming)]
-        prefix = self._library.base_model_prefix
+        prefix = getattr(self._library, "base_model_prefix", None)
         sources: dict[str, dict[str, str | None]] = defaultdict(dict)
         for key in sorted(self.file_of, key=dot_natural_key):
             name, how = rename_source_key(key, renamings, self._converters, prefix, self._expected)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cosmos_ray.config.training import OptimizerSettings
 from cosmos_ray.errors import UserError
+from cosmos_ray.models.fresh import fresh_weight
 from cosmos_ray.models.patterns import matching, summarize
 from cosmos_ray.models.source import adapter_folder
 from cosmos_ray.protocols.model import Model
@@ -45,6 +46,7 @@ class Tuning:
             self.rates = {n: rates[id(p)] for n, p in library.named_parameters() if id(p) in rates}
         for name, parameter in library.named_parameters():
             parameter.requires_grad_(name in self.rates)
+        self._fresh = self._reinitialized(spec.reinit)
         self.summary = self._summary()
         del self._named
 
@@ -54,6 +56,8 @@ class Tuning:
     def initial(self, name: str, rows: slice) -> Tensor:
         if self._adapter and name in self._added:
             return self._adapter.initial(name, rows, self._seed, self._model.read_weight)
+        if plain_name(name) in self._fresh:
+            return fresh_weight(self._model.library, name, self._seed)[rows]
         return self._model.read_weight(plain_name(name), rows)
 
     def merged(self, name: str, weight: Tensor, own: Callable[[str], Tensor]) -> Tensor:
@@ -83,6 +87,10 @@ class Tuning:
             rates |= dict.fromkeys(ids(found), settings.lr_multipliers[pattern])
         return rates
 
+    def _reinitialized(self, patterns: Iterable[str]) -> list[str]:
+        trained = [plain_name(name) for name in self.rates if name not in self._added]
+        return matching(patterns, trained, "model.reinit", "trained parameter")
+
     def _summary(self) -> str:
         sizes = {n: p.numel() for n, p in self._model.library.named_parameters()}
         count = sum(sizes[name] for name in self.rates)
@@ -97,6 +105,8 @@ class Tuning:
         if trained:
             lines.append(f"trained: {summarize(trained, frozen) if frozen else 'everything'}")
         lines.append(f"frozen: {summarize(frozen, trained) or 'nothing'}")
+        if self._fresh:
+            lines.append(f"afresh: {summarize(self._fresh, {*trained, *frozen} - {*self._fresh})}")
         for rate in sorted(set(self.rates.values()) - {1.0}):
             names = [name for name, own in self.rates.items() if own == rate]
             lines.append(f"{rate:g} times lr: {summarize(names, self.rates.keys() - names)}")

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -11,7 +11,7 @@ import jinja2
 
 from cosmos_ray.monitoring import chart, wording
 from cosmos_ray.monitoring.curves import Curve, mean, read_curves
-from cosmos_ray.monitoring.samples import MAX_SHOWN, pick
+from cosmos_ray.monitoring.samples import MAX_PICTURES, MAX_SHOWN, Embedder, pick
 
 MAX_OTHERS = 60  # charts after the main ones, and as many constants
 MAX_PHASES = 20
@@ -53,6 +53,7 @@ def render_report(
     recipe: str,
     records: Iterable[dict[str, Any]],
     samples: Iterable[dict[str, Any]],
+    read_grid: Callable[[str], bytes],
 ) -> str:
     """Reads `records` and `samples` once each, in the order in which they were logged."""
     curves = read_curves(records)
@@ -75,6 +76,7 @@ def render_report(
         constants=list(flat.items())[:MAX_OTHERS],
         left_out=len(varying[MAX_OTHERS:]) + len(list(flat)[MAX_OTHERS:]),
         samples=pick(samples),
+        embed=Embedder(read_grid),
     )
     return wording.printable(page)
 
@@ -159,6 +161,7 @@ def _template() -> jinja2.Template:
         MAX_TEXT=MAX_TEXT,
         MAX_RECIPE=MAX_RECIPE,
         MAX_SHOWN=MAX_SHOWN,
+        MAX_PICTURES=MAX_PICTURES,
         MAX_POINTS=chart.MAX_POINTS,
     )
     source = files("cosmos_ray.monitoring").joinpath("report.html.jinja").read_text("utf-8")

@@ -15,14 +15,25 @@ from cosmos_ray.protocols.model import Model
 
 def shard(model: Model, world: World, compute: torch.dtype) -> None:
     """Gradients are summed over ranks in fp32: the loss already has its global divisor."""
-    if world.size == 1 and all(p.dtype == compute for p in model.library.parameters()):
-        return  # nothing to split and nothing to cast
+    # One rank has nothing to split, and FSDP would keep a second copy of what it need not cast.
+    parameters = set(model.library.parameters())
+    left = {p for p in parameters if p.dtype == compute} if world.size == 1 else set()
+    if left == parameters:
+        return
     mesh = init_device_mesh(world.device.type, (world.size,))
     policy = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
     modules: list[Any] = [*model.blocks(), model]
     for module in modules:
         regather = world.size > 1 and module is not model
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=regather)
+        # The root also reaches a block's parameters by the library's own tree.
+        others: set[Any] = left | {p for p in module.parameters() if isinstance(p, DTensor)}
+        fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=policy,
+            reshard_after_forward=regather,
+            ignored_params=others,
+        )
         if world.size > 1:
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)

@@ -30,6 +30,8 @@ class Example:
     # What follows the prompt, from an assistant's turn to an assistant's turn; text after text.
     replies: Sequence[str | Messages] = ()
     tools: list[dict[str, Any]] | None = None
+    # What a generator learns to make of the prompt: one, or a winner and a loser. Each is a part.
+    clips: Sequence[dict[str, Any]] = ()
 
     @property
     def question(self) -> str:
@@ -60,12 +62,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A scored completion, for people to read."""
+    """A scored completion or picture, for people to look at."""
 
     prompt: str
     completion: str
     reference: Any
     reward: float
+    frames: Any = None  # of a picture or a video, made small: bytes [T, H, W, 3]
 
 
 class Handle(Protocol):
@@ -96,12 +99,14 @@ class Batch:
     rows: tuple[Row, ...] = ()
     handles: tuple[Handle, ...] = ()
     transcripts: tuple[Transcript, ...] = ()
+    skipped: tuple[str, ...] = ()  # why, for each example whose clip could not be decoded
 
     def __add__(self, other: Batch) -> Batch:
         return Batch(
             self.rows + other.rows,
             self.handles + other.handles,
             self.transcripts + other.transcripts,
+            self.skipped + other.skipped,
         )
 
     def with_rows(self, rows: Iterable[Row]) -> Batch:
@@ -138,6 +143,12 @@ def group_rows(rows: Iterable[Row]) -> list[list[Row]]:
 
 def prefixed(prefix: str, metrics: Metrics) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def means(sums: Metrics, count: int) -> Metrics:
+    """From a trainer's sums, of which `loss` is divided already."""
+    others = {name: total / count for name, total in sums.items() if name != "loss"}
+    return others | {"loss_avg": sums["loss"]}
 
 
 def merge_metrics(parts: Sequence[Metrics], weights: Sequence[float] | None = None) -> Metrics:

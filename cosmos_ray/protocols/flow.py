@@ -8,21 +8,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Kind = Literal["vision", "sound", "action"]
 
 
 @dataclass(frozen=True, eq=False)
 class Track:
     """One modality's latents, by channel and then by frame: [C, T], or [C, T, H, W] for vision."""
 
-    kind: Literal["vision", "sound", "action"]
+    kind: Kind
     clean: Tensor  # only the frames that are not noisy are read
     noisy: tuple[bool, ...]  # by frame
     fps: float
     domain: int = 0  # an action's embodiment
     width: int | None = None  # its channels in use; the others stay zero
     lead: int = 0  # its rows that tell a robot's state, and come before the first move
+
+    @property
+    def generated(self) -> int:
+        return self.clean[: self.width, 0].numel() * sum(self.noisy)
 
     def free(self) -> Tensor:
         """True for each value that is generated."""
@@ -35,6 +42,32 @@ class Track:
         if self.kind == "action":
             return torch.randn(self.clean.T.shape, generator=generator).T.to(self.clean.device)
         return torch.randn(self.clean.shape, generator=generator).to(self.clean.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A track as it travels between workers, before anything has chosen its noisy frames.
+
+    A flow row's fields are `recordings`, vision first; the ids `text`, and `no_text` for a pass
+    without the caption; and the `shift` of noise levels that suits its size.
+    """
+
+    kind: Kind
+    latents: np.ndarray
+    fps: float
+    given: int = 0  # its first frames that are always known: a robot's view, or its state
+    domain: int = 0
+    width: int | None = None
+
+    @property
+    def frames(self) -> int:
+        return self.latents.shape[1]
+
+    def track(self, clean: Tensor, given: int = 0) -> Track:
+        """`clean` is its latents on the model's device."""
+        noisy = tuple(at >= max(given, self.given) for at in range(self.frames))
+        lead = self.given * (self.kind == "action")
+        return Track(self.kind, clean, noisy, self.fps, self.domain, self.width, lead)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +88,15 @@ class FlowRow:
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+@dataclass(frozen=True)
+class FlowQuery:
+    """Asks a flow model for the velocity of rows that lie between their data and noise."""
+
+    rows: Sequence[FlowRow]
+    x: Tensor
+    t: Tensor  # by frame
 
 
 class FlowModel(Protocol):

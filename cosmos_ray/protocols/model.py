@@ -1,6 +1,6 @@
 """What passes between an objective, the trainer and a model family."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -114,11 +114,13 @@ class TokenMean:
 
 
 class Probe(Protocol):
-    """A forward pass without gradients that adds per-token fields to a batch."""
+    """A forward pass without gradients that adds fields to a batch: flat by token, or by row."""
 
     def inputs(self, micro: MicroBatch) -> Any: ...
 
-    def fields(self, outputs: Any, micro: MicroBatch) -> tuple[dict[str, Tensor], Sums]: ...
+    def fields(
+        self, outputs: Any, micro: MicroBatch
+    ) -> tuple[Mapping[str, Tensor | Sequence[Tensor]], Sums]: ...
 
 
 class Encoder(Protocol):
@@ -138,6 +140,9 @@ class Model(Protocol):
     packs_rows: bool  # whether one forward pass may hold rows of several groups
 
     def __call__(self, micro: MicroBatch, inputs: Any) -> Any: ...
+
+    def prepare(self, fields: Fields, device: torch.device) -> Fields:
+        """A row's fields after the work that needs a card but no trained weight: a VAE's."""
 
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding and compilation, which every forward pass runs."""

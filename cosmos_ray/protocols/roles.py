@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cosmos_ray.config.data import DataSettings
+from cosmos_ray.config.generator import FlowRolloutSettings, FlowSampling
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm, RolloutSettings, Sampling
 from cosmos_ray.config.sections import ModelSettings, Recipe
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, TrainerSettings
 from cosmos_ray.protocols.batch import Batch, Fields, Metrics, Row
 from cosmos_ray.protocols.model import Objective, Probe
 
+LIVE, EMA, START = "live", "ema", "start"  # sets of trained weights; an algorithm may name more
 GroupFunction = Callable[[Sequence[Row], Sequence[Fields]], Sequence[Row]]
 
 
@@ -26,6 +28,9 @@ class TrainerSpec:
     value_head: bool = False
     # Where the rows come in the tokens of another model: that model, and how prompts are written.
     foreign: tuple[ModelSettings, DataSettings] | None = None
+    # Of the trained weights, to `blend` into. An export takes EMA's; START is not saved.
+    copies: tuple[str, ...] = ()
+    reinit: tuple[str, ...] = ()  # patterns of the trained weights that start afresh
 
     @classmethod
     def policy(cls, recipe: Recipe) -> "TrainerSpec":
@@ -49,20 +54,45 @@ class RolloutSpec:
 
 
 @dataclass(frozen=True)
+class FlowRolloutSpec:
+    """Engines that make pictures with the role `source`'s weights, or with a copy of them."""
+
+    settings: FlowRolloutSettings
+    source: str = "trainer"
+
+
+@dataclass(frozen=True)
 class RewardSpec:
     settings: RewardSettings
     terms: tuple[RewardTerm, ...]
     transcripts: int = 0  # of each batch, to show
+    pictures: bool = False  # the rows have `frames` and `fps`, and no completion
 
 
-RoleSpec = TrainerSpec | RolloutSpec | RewardSpec
+RoleSpec = TrainerSpec | RolloutSpec | FlowRolloutSpec | RewardSpec
+
+
+@dataclass(frozen=True)
+class FlowOrder:
+    sampling: FlowSampling
+    group_size: int
+    seed: int
+    shown: int = 0  # how many samples come with a transcript
+
+    def showing(self, samples: Sequence[Row]) -> list[Row]:
+        """Those samples, in their order. Each prompt has one before any has two."""
+        chosen = {row.id for row in sorted(samples, key=lambda row: row.member)[: self.shown]}
+        return [row for row in samples if row.id in chosen]
 
 
 class Trainer(Protocol):
-    def infer(self, batch: Batch, probe: Probe) -> tuple[Batch, Metrics]:
+    def prepare(self, batch: Batch) -> Batch:
+        """The batch with its pixels and sound turned into latents."""
+
+    def infer(self, batch: Batch, probe: Probe, weights: str = LIVE) -> tuple[Batch, Metrics]:
         """The batch with the probe's fields added, and the probe's sums."""
 
-    def evaluate(self, batch: Batch, objective: Objective) -> Metrics:
+    def evaluate(self, batch: Batch, objective: Objective, weights: str = LIVE) -> Metrics:
         """What `backward` returns, without gradients."""
 
     def backward(self, batch: Batch, objective: Objective) -> Metrics:
@@ -71,12 +101,23 @@ class Trainer(Protocol):
     def step(self, step: int) -> Metrics:
         """Clip, update at the learning rate of `step`, and clear the gradients."""
 
+    def blend(self, into: str, decay: float) -> None:
+        """Set that copy to `decay` times itself, and the rest from the live weights."""
+
 
 class Rollout(Protocol):
     def generate(self, prompts: Batch, sampling: Sampling, group_size: int, seed: int) -> Batch:
         """A group of completions for each prompt.
 
         Their fields are the prompt's, and `token_ids`, `sampler_logprobs` and `text`.
+        """
+
+
+class FlowRollout(Protocol):
+    def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
+        """A group of samples for each prompt, in order.
+
+        Their fields are the prompt's, with their own `recordings`, and `frames` and `fps`.
         """
 
 
@@ -92,6 +133,8 @@ class Roles(Protocol):
     def trainer(self, name: str = "trainer") -> Trainer: ...
 
     def rollout(self, name: str = "rollout") -> Rollout: ...
+
+    def flow_rollout(self, name: str = "rollout") -> FlowRollout: ...
 
     def reward(self, name: str = "reward") -> Reward: ...
 

@@ -1,4 +1,4 @@
-"""The rewards that a recipe can name. Each scores one completion, as a user's own may."""
+"""The rewards that a recipe can name. Each scores one sample, as a user's own may."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from cosmos_ray.rewards.countdown import countdown
+from cosmos_ray.rewards.pixels import PIXELS
 
 # A minus after a digit or bracket subtracts; commas must separate thousands.
 NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -74,6 +75,7 @@ BUILTIN: dict[str, Callable[..., float]] = {
     "exact_match": exact_match,
     "format": matches_format,
     "overlong": overlong,
+    **PIXELS,
 }
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 
 from cosmos_ray.config.base import Section
@@ -12,26 +13,39 @@ from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.protocols.batch import Example
 
 Args = TypeVar("Args", bound=Section)
+Reads = Literal["text", "pictures", "either"]
 Score = float | None  # None means, as in TRL, that the term does not apply
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Completions of one prompt."""
+    """Completions of one prompt, or else pictures or videos."""
 
     example: Example
-    texts: Sequence[str]
-    token_ids: Sequence[list[int]]
+    texts: Sequence[str] = ()
+    token_ids: Sequence[list[int]] = ()
     step: int = 0
     max_steps: int = 0
+    videos: Sequence[np.ndarray] = ()  # bytes [T, H, W, 3]; a picture has one frame
+    fps: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.videos or self.texts)
+
+    @classmethod
+    def blank(cls, example: Example, frames: int) -> Self:
+        if frames:
+            return cls(example, videos=[np.zeros((min(frames, 3), 8, 8, 3), np.uint8)], fps=1.0)
+        return cls(example, [""], [[0]])
 
 
 class Scorer:
     """The driver builds one too, for its checks: what is costly or leaves traces is in `load`."""
 
     batch_size = 1  # completions that are worth scoring together, whatever their groups
+    reads: Reads = "text"
 
-    def check(self, example: Example) -> None:
+    def check(self, blank: Candidates) -> None:
         """Fail now for a row that could never be scored."""
 
     def check_columns_exist(self) -> None:

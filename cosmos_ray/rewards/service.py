@@ -1,21 +1,25 @@
-"""The `http` reward: a service scores completions that are posted to it as JSON."""
+"""The `http` reward: a service scores samples that are posted to it as JSON."""
 
+import base64
+import io
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+import numpy as np
 import requests
+from PIL import Image
 from pydantic import (
+    AfterValidator,
     BaseModel,
     HttpUrl,
     NonNegativeInt,
     PositiveInt,
     StrictFloat,
     ValidationError,
-    field_validator,
 )
 from pydantic_core import to_json
 from urllib3.exceptions import InvalidHeader
@@ -24,29 +28,38 @@ from urllib3.util import Retry
 from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.errors import UserError
-from cosmos_ray.rewards.scorer import Candidates, Score, Scorer, parse_args
+from cosmos_ray.rewards.scorer import Candidates, Reads, Score, Scorer, parse_args
 
 MAX_REPLY_BYTES = 2**20
+MAX_FRAME_BYTES = 2**25  # of one request, unless one item has more
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 8.0
 CONNECT_TIMEOUT_S = 5.0
 _BROKEN_CONNECTION = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
 
 
+def _holds_no_secret(url: HttpUrl) -> HttpUrl:
+    if url.username or url.password:
+        raise ValueError("a password here would be saved with the run. Use args.token_env")
+    return url
+
+
+Url = Annotated[HttpUrl, AfterValidator(_holds_no_secret)]
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
 class ServiceArgs(Section):
-    url: HttpUrl
+    url: Url
     token_env: Text | None = None
     retries: NonNegativeInt = 3
     batch_size: PositiveInt = 32
 
-    @field_validator("url")
-    @classmethod
-    def _holds_no_secret(cls, url: HttpUrl) -> HttpUrl:
-        if url.username or url.password:
-            raise ValueError("a password here would be saved with the run. Use args.token_env")
-        return url
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
 
 
-class _Reply(BaseModel):
+class _Scores(BaseModel):
     scores: list[StrictFloat | None]
 
 
@@ -64,25 +77,36 @@ class _Session(requests.Session):
 
 
 class RewardService(Scorer):
+    reads: Reads = "either"
+    _args_type: type[ServiceArgs] = ServiceArgs
+
     def __init__(self, term: RewardTerm) -> None:
-        self._where, self._args = f"rl.reward: {term.label}", parse_args(term, ServiceArgs)
+        self._where, self._args = f"rl.reward: {term.label}", parse_args(term, self._args_type)
         self.batch_size = self._args.batch_size
         self._token = self._read_token()
 
     def load(self, settings: RewardSettings) -> None:
         self._timeout_s, self._session = settings.timeout_s, _Session()
-        self._session.headers["Content-Type"] = "application/json"
         if self._token:
             self._session.auth = self._sign  # a plain header would lose to ~/.netrc
 
     def score(self, groups: Sequence[Candidates]) -> list[Score]:
         deadline, scores = time.monotonic() + self._timeout_s, []
-        items = [item for group in groups for item in _items(group)]
-        for at in range(0, len(items), self.batch_size):
-            batch = items[at : at + self.batch_size]
+        url, headers = self._args.url, {"Content-Type": "application/json"}
+        expected = 'It must reply {"scores": [...]}, with a number or null for each item.'
+        for batch in _batches(
+            (item for group in groups for item in _items(group)), self.batch_size
+        ):
             request = {"items": batch, "step": groups[0].step, "max_steps": groups[0].max_steps}
             body = to_json(request, bytes_mode="base64", inf_nan_mode="null", fallback=str)
-            scores += self._parse(self._post_with_retries(body, deadline), len(batch))
+            part = self._parse(
+                url, self._send(url, body, headers, deadline), _Scores, expected
+            ).scores
+            if len(part) != len(batch):
+                raise self._error(
+                    url, f"sent {len(part)} scores for {len(batch)} items. {expected}"
+                )
+            scores += part
         return scores
 
     def _read_token(self) -> str:
@@ -102,61 +126,63 @@ class RewardService(Scorer):
         request.headers["Authorization"] = f"Bearer {self._token}"
         return request
 
-    def _post_with_retries(self, body: bytes, deadline: float) -> bytes:
+    def _send(self, url: HttpUrl, body: Any, headers: dict[str, str], deadline: float) -> Reply:
         back_off_s = FIRST_PAUSE_S
         for retries_left in reversed(range(self._args.retries + 1)):
             try:
-                return self._post(body)
+                return self._post(url, body, headers)
             except _Unavailable as failure:
                 cause, pause_s = failure.cause, max(back_off_s, failure.retry_after_s)
             if retries_left:
                 if time.monotonic() + pause_s >= deadline:
                     raise self._error(
+                        url,
                         f"{cause}, and waiting {pause_s:g} s to try again would pass "
-                        f"reward.timeout_s={self._timeout_s:g}. Check the service, or raise that."
+                        f"reward.timeout_s={self._timeout_s:g}. Check the service, or raise that.",
                     )
                 time.sleep(pause_s)
                 back_off_s = min(2 * back_off_s, LONGEST_PAUSE_S)
         raise self._error(
-            f"{cause}, after args.retries={self._args.retries}. Check the service, or raise that."
+            url,
+            f"{cause}, after args.retries={self._args.retries}. Check the service, or raise that.",
         )
 
-    def _post(self, body: bytes) -> bytes:
-        # No limit on reading: reward.timeout_s ends this process.
-        url, timeout = str(self._args.url), (CONNECT_TIMEOUT_S, None)
+    def _post(self, url: HttpUrl, body: Any, headers: dict[str, str]) -> Reply:
+        timeout = (
+            CONNECT_TIMEOUT_S,
+            None,
+        )  # no limit on reading: reward.timeout_s ends this process
         try:
-            with self._session.post(url, body, timeout=timeout, stream=True) as response:
-                reply = _read_limited(response)
+            post = self._session.post(str(url), body, headers=headers, timeout=timeout, stream=True)
+            with post as response:
+                reply = Reply(response.status_code, _read_limited(response))
         except _BROKEN_CONNECTION as error:
             raise _Unavailable(f"could not be reached ({error})") from None
         except requests.RequestException as error:
-            raise self._error(f"failed ({error}). Check args.url and the service.") from None
-        if (status := response.status_code) == 200:
-            return reply
-        cause = f"answered {status} {self._excerpt(reply)}"
-        if status == 429 or status >= 500:
+            raise self._error(url, f"failed ({error}). Check that URL and the service.") from None
+        if reply.status == 429 or reply.status >= 500:
+            cause = f"answered {reply.status} {self._excerpt(reply.body)}"
             raise _Unavailable(cause, _retry_after_s(response))
-        if 300 <= status < 400:
-            raise self._error(f"{cause}. Redirects are not followed: put the target in args.url.")
-        raise self._error(f"{cause}. Check args.url, args.token_env and the service's log.")
+        return reply
 
-    def _parse(self, reply: bytes, count: int) -> list[Score]:
-        expected = 'It must reply {"scores": [...]}, with a number or null for each item.'
-        if len(reply) > MAX_REPLY_BYTES:
-            raise self._error(f"sent over {MAX_REPLY_BYTES} bytes. {expected}")
+    def _parse(self, url: HttpUrl, reply: Reply, shape: type[Shape], expected: str) -> Shape:
+        if reply.status != 200:
+            remedy = "Check that URL, args.token_env and the service's log."
+            if 300 <= reply.status < 400:
+                remedy = "Redirects are not followed: give the target's URL."
+            raise self._error(url, f"answered {reply.status} {self._excerpt(reply.body)}. {remedy}")
+        if len(reply.body) > MAX_REPLY_BYTES:
+            raise self._error(url, f"sent over {MAX_REPLY_BYTES} bytes. {expected}")
         try:
-            scores = _Reply.model_validate_json(reply).scores
+            return shape.model_validate_json(reply.body)
         except ValidationError:
-            raise self._error(f"sent {self._excerpt(reply)}. {expected}") from None
-        if len(scores) != count:
-            raise self._error(f"sent {len(scores)} scores for {count} items. {expected}")
-        return scores
+            raise self._error(url, f"sent {self._excerpt(reply.body)}. {expected}") from None
 
     def _excerpt(self, reply: bytes) -> str:
         return repr(self._redact(reply.decode(errors="replace"))[:200])
 
-    def _error(self, text: str) -> UserError:
-        return UserError(self._redact(f"{self._where}: {self._args.url} {text}"))
+    def _error(self, url: HttpUrl, text: str) -> UserError:
+        return UserError(self._redact(f"{self._where}: {url} {text}"))
 
     def _redact(self, text: str) -> str:
         """A service may quote the token back, also with JSON's escapes."""
@@ -164,13 +190,31 @@ class RewardService(Scorer):
         return re.sub(escapable, "***", text) if self._token else text
 
 
-def _items(group: Candidates) -> list[dict[str, Any]]:
+def _items(group: Candidates) -> Iterator[dict[str, Any]]:
     example = group.example
     row = {"prompt": example.prompt, "reference": example.reference, "columns": example.columns}
-    return [
-        row | {"completion": text, "completion_ids": ids}
-        for text, ids in zip(group.texts, group.token_ids, strict=True)
-    ]
+    for text, ids in zip(group.texts, group.token_ids, strict=True):
+        yield row | {"completion": text, "completion_ids": ids}
+    for video in group.videos:
+        yield row | {"frames": list(map(_as_png, video)), "fps": group.fps}
+
+
+def _as_png(frame: np.ndarray) -> str:
+    Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _batches(items: Iterable[dict[str, Any]], size: int) -> Iterator[list[dict[str, Any]]]:
+    batch, held = list[dict[str, Any]](), 0
+    for item in items:
+        length = sum(map(len, item.get("frames", ())))
+        if batch and (len(batch) == size or held + length > MAX_FRAME_BYTES):
+            yield batch
+            batch, held = [], 0
+        batch.append(item)
+        held += length
+    if batch:
+        yield batch
 
 
 def _read_limited(response: requests.Response) -> bytes:

@@ -10,12 +10,13 @@ from typing import Any
 import xxhash
 
 from cosmos_ray.checkpoint.store import EXPORT_RECORD
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sampling import RewardTerm
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
 from cosmos_ray.inference.guardrails import require_available
-from cosmos_ray.inference.policies.conventions import Conventions, conventions_of
+from cosmos_ray.inference.policies.conventions import conventions_of
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.models import adapter_files
 from cosmos_ray.models.cosmos3.card import KEY, source_of

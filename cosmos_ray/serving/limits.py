@@ -1,8 +1,8 @@
 """What is too much for one request."""
 
 from cosmos_ray import video
+from cosmos_ray.config.sizes import size_of
 from cosmos_ray.inference.samples.schema import ACTION_MODES, VIDEO_MODES, Sample
-from cosmos_ray.inference.samples.sizes import size_of
 from cosmos_ray.serving.messages import Refusal
 from cosmos_ray.serving.settings import Limits
 

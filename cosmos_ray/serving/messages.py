@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sampling import Sampling
-from cosmos_ray.inference.policies.conventions import Conventions
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.protocols.batch import Example, Messages
 
@@ -91,7 +91,8 @@ class Act:
 
 @dataclass(frozen=True)
 class Score:
-    completions: tuple[tuple[Example, str, list[int]], ...]
+    # A completion and its ids, or else the files of a video's frames and its rate.
+    samples: tuple[tuple[Example, str, list[int]] | tuple[Example, list[bytes], float], ...]
     step: int
     max_steps: int
 

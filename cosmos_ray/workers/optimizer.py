@@ -7,15 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from cosmos_ray.config.training import OptimizerSettings
+from cosmos_ray.errors import UserError
 from cosmos_ray.parallel.sharding import whole
 from cosmos_ray.protocols.batch import Metrics
 
 
 def learning_rate(settings: OptimizerSettings, step: int, max_steps: int) -> float:
     """Steps count from 1. Decay reaches its floor just after the last, so none is wasted."""
-    if step <= settings.warmup_steps:
-        return settings.lr * step / settings.warmup_steps
-    done = (step - settings.warmup_steps - 1) / (max_steps - settings.warmup_steps)
+    warmup, start = settings.warmup_steps, settings.warmup_start_ratio
+    if step <= warmup:
+        if start is None:
+            return settings.lr * step / warmup
+        return settings.lr * (start + (1 - start) * (step - 1) / warmup)
+    done = min((step - warmup - 1) / max((settings.cycle_steps or max_steps) - warmup, 1), 1)
     left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     floor = settings.min_lr_ratio
     return settings.lr * (floor + (1 - floor) * left[settings.schedule])
@@ -30,6 +34,11 @@ class Optimizer:
         max_steps: int,
     ) -> None:
         """It trains the parameters in `multipliers`, each at that multiple of the rate."""
+        if idle := settings.idle_steps(max_steps):
+            raise UserError(
+                f"optimizer.cycle_steps={settings.cycle_steps} leaves a learning rate of 0 for the "
+                f"last {idle} of rl.max_steps={max_steps}. Raise it, or set optimizer.min_lr_ratio."
+            )
         self._settings, self._max_steps = settings, max_steps
         self._parameters = {name: library.get_parameter(name) for name in multipliers}
         groups: dict[float, list[Tensor]] = {}

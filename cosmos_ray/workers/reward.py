@@ -1,4 +1,4 @@
-"""Scores whole groups of completions with a weighted sum of functions, under a time limit."""
+"""Scores whole groups of samples with a weighted sum of functions, under a time limit."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,8 @@ class RewardWorker:
             pending = [[tally for tally in group if not tally.timed_out] for group in groups]
             self._score_all(process, [group for group in pending if group], step)
         results = {row_id: _combine(tally) for row_id, tally in tallies.items()}
-        for row_id in shown & results.keys():
+        # Pictures to show come from their sampler, since a run without a reward has them too.
+        for row_id in (key for key in shown & results.keys() if "frames" not in fields[key]):
             transcript = _transcript(fields[row_id], results[row_id].reward)
             results[row_id] = replace(results[row_id], transcript=transcript)
         return results
@@ -102,8 +103,11 @@ class RewardWorker:
 
     def _candidates(self, group: Sequence[_Tally], step: int) -> Candidates:
         members = [tally.fields for tally in group]
+        none = Candidates(members[0]["example"], step=step, max_steps=self.max_steps)
+        if "frames" in members[0]:
+            return replace(none, videos=[m["frames"] for m in members], fps=members[0]["fps"])
         texts, ids = [m["text"] for m in members], [m["token_ids"].tolist() for m in members]
-        return Candidates(members[0]["example"], texts, ids, step, self.max_steps)
+        return replace(none, texts=texts, token_ids=ids)
 
     def _count_timeout(self, tally: _Tally) -> None:
         tally.timed_out = True

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,9 +19,10 @@ from cosmos_ray.parallel.balance import plan_micro_batches
 from cosmos_ray.parallel.world import Rendezvous, World, claim_device
 from cosmos_ray.protocols.batch import Batch, Metrics, Payload, Row
 from cosmos_ray.protocols.model import MicroBatch, Objective, Probe, Sums
-from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.protocols.roles import LIVE, START, TrainerSpec
 from cosmos_ray.storage import Place
 from cosmos_ray.storage.copies import staged
+from cosmos_ray.workers.copies import Copies
 from cosmos_ray.workers.optimizer import Optimizer
 from cosmos_ray.workers.weight_sync import WeightSender
 
@@ -36,8 +38,9 @@ class TrainerWorker:
         self._budget = spec.settings.token_budget(device)
         self.model = build_model(model_folder(spec.model), spec)
         self._tuning = Tuning(self.model, spec)
-        self._sender: WeightSender | None = None
+        self._senders: dict[str | None, WeightSender] = {}
         self._saving: PendingSave | None = None
+        self._copies = Copies({}, ())
 
     def host_rendezvous(self) -> Rendezvous | None:
         if self._member.rank > 0:
@@ -66,33 +69,37 @@ class TrainerWorker:
             self.optimizer = Optimizer(
                 library, self._tuning.rates, self._spec.optimizer, self._max_steps
             )
+            trained = {name: library.get_parameter(name) for name in self._tuning.rates}
+            self._copies = Copies(trained, self._spec.copies)
             if compiling:  # now, while the engines are starting
                 self.model.idle_pass(WARM_UP_TOKENS, self._device).backward()
                 self.optimizer.clear_gradients()
                 torch.cuda.empty_cache()
 
-    @torch.no_grad()
-    def infer(self, batch: Batch, probe: Probe) -> tuple[Metrics, Payload]:
+    def prepare(self, batch: Batch) -> tuple[None, Payload]:
+        fields = batch.fetch(batch.rows[self._member.rank :: self._member.size])
+        return None, {key: self.model.prepare(own, self._device) for key, own in fields.items()}
+
+    def infer(self, batch: Batch, probe: Probe, weights: str = LIVE) -> tuple[Metrics, Payload]:
         payload: Payload = defaultdict(dict)
         parts = []
-        for micro in self._micro_batches(batch, batch.rows, whole_groups=False):
-            if not micro.rows:
-                self.model.idle_pass(0, self._device)
-                continue
-            fields, sums = probe.fields(self.model(micro, probe.inputs(micro)), micro)
-            parts.append(sums)
-            for name, flat in fields.items():
-                pieces = flat.cpu().split([row.cost for row in micro.rows])
-                for row, piece in zip(micro.rows, pieces, strict=True):
-                    payload[row.id][name] = piece.numpy()
-        sharding.release_gathered(self.model)
+        with self._reading(weights):
+            for micro in self._micro_batches(batch, batch.rows, whole_groups=False):
+                if not micro.rows:
+                    self.model.idle_pass(0, self._device)
+                    continue
+                fields, sums = probe.fields(self.model(micro, probe.inputs(micro)), micro)
+                parts.append(sums)
+                for name, pieces in fields.items():
+                    if isinstance(pieces, Tensor):
+                        pieces = pieces.cpu().split([row.cost for row in micro.rows])
+                    for row, piece in zip(micro.rows, pieces, strict=True):
+                        payload[row.id][name] = piece.cpu().numpy()
         return _totals(parts), dict(payload)
 
-    @torch.no_grad()
-    def evaluate(self, batch: Batch, objective: Objective) -> Metrics:
-        totals = _totals([sums for _, sums in self._losses(batch, objective)])
-        sharding.release_gathered(self.model)
-        return totals
+    def evaluate(self, batch: Batch, objective: Objective, weights: str = LIVE) -> Metrics:
+        with self._reading(weights):
+            return _totals([sums for _, sums in self._losses(batch, objective)])
 
     def backward(self, batch: Batch, objective: Objective) -> Metrics:
         parts = []
@@ -107,20 +114,28 @@ class TrainerWorker:
             metrics["memory/trainer_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return metrics
 
+    def blend(self, into: str, decay: float) -> None:
+        self._copies.blend(into, decay)
+
     def rest(self) -> None:
         """Leave the card's free memory to another role."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def begin_sync(self) -> int:
-        """Returns the number of buckets."""
-        if self._sender is None:
-            self._sender = WeightSender(self.model.library, self._tuning, self._dtype, self._device)
+    def begin_sync(self, weights: str | None = None) -> int:
+        """Of one set of trained weights, or else of the whole model. Returns how many buckets."""
+        if weights not in self._senders:
+            form = self._dtype, self._device
+            self._senders[weights] = (
+                WeightSender(self._copies[weights], *form)
+                if weights
+                else WeightSender.merging(self.model.library, self._tuning, *form)
+            )
+        self._sender = self._senders[weights]
         return len(self._sender)
 
     def weight_bucket(self, index: int) -> tuple[None, Payload]:
         """On GPUs each rank serves the engine on its card; on CPUs rank 0 serves all."""
-        assert self._sender is not None
         bucket = self._sender.gather(index)
         serves = self._device.type == "cuda" or self._member.rank == 0
         return None, {index: {"bucket": bucket}} if serves else {}
@@ -152,10 +167,17 @@ class TrainerWorker:
         parts = {
             "model": {n: t for n, t in sharding.weights_of(library).items() if n not in frozen},
             "optimizer": self.optimizer.state(),
+            **{name: self._copies[name] for name in self._spec.copies if name != START},
         }
         return {
             f"{part}.{n}": t.detach() for part, named in parts.items() for n, t in named.items()
         }
+
+    @contextmanager
+    def _reading(self, weights: str) -> Iterator[None]:
+        with torch.no_grad(), self._copies.in_use(weights):
+            yield
+            sharding.release_gathered(self.model)
 
     def _losses(self, batch: Batch, objective: Objective) -> Iterator[tuple[Tensor, Sums]]:
         divisor = objective.count(batch.rows) or 1.0

@@ -1,9 +1,10 @@
 """Weights travel to engines in buckets: by CUDA IPC on a shared card, else by the object store."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,17 +36,13 @@ class WeightSender:
     """Gathers whole tensors one bucket at a time, always into the same buffer."""
 
     def __init__(
-        self, library: nn.Module, tuning: Tuning, dtype: torch.dtype, device: torch.device
+        self,
+        weights: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        finish: Callable[[str, Tensor], Tensor] = lambda name, weight: weight,
     ) -> None:
-        self._live, self._tuning, self._dtype, self._device = (
-            weights_of(library),
-            tuning,
-            dtype,
-            device,
-        )
-        # Engines know no adapters: they get the base model's tensors, with the adapter folded in.
-        weights = {plain_name(n): t for n, t in self._live.items() if not tuning.is_added(n)}
-        self._weights = weights
+        self._weights, self._dtype, self._device, self._finish = weights, dtype, device, finish
         self._buckets: list[list[str]] = []
         sizes: list[int] = []
         for name, tensor in weights.items():
@@ -58,6 +55,15 @@ class WeightSender:
         self._sizes = sizes
         self._buffer = torch.empty(max(sizes), dtype=torch.uint8, device=device)
 
+    @classmethod
+    def merging(
+        cls, library: nn.Module, tuning: Tuning, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """For engines that know no adapter: all the base model's tensors, with it folded in."""
+        live = weights_of(library)
+        weights = {plain_name(name): t for name, t in live.items() if not tuning.is_added(name)}
+        return cls(weights, dtype, device, partial(tuning.merged, own=lambda n: whole(live[n])))
+
     def __len__(self) -> int:
         return len(self._buckets)
 
@@ -67,8 +73,7 @@ class WeightSender:
         shapes = {name: tuple(self._weights[name].shape) for name in self._buckets[index]}
         flat = self._buffer[: self._sizes[index]]
         for name, view in _views(flat.view(self._dtype), shapes):
-            weight = whole(self._weights[name].to(self._dtype))
-            view.copy_(self._tuning.merged(name, weight, lambda own: whole(self._live[own])))
+            view.copy_(self._finish(name, whole(self._weights[name].to(self._dtype))))
         if self._device.type == "cpu":
             return Bucket(shapes, self._dtype, flat.numpy())
         torch.cuda.synchronize()

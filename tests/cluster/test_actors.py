@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -130,8 +131,13 @@ def test_ray_data_decodes_the_same_steps_in_order_and_a_bad_file_waits_for_its_o
     expected = list(map(contents, steps.read(1, 5)))
     (tmp_path / "d.mp4").write_bytes(b"no video")
     monkeypatch.setattr(stream, "WINDOW_STEPS", 4)
+    unpack, threads = stream._unpacked, set()
+    monkeypatch.setattr(
+        stream, "_unpacked", lambda row: threads.add(threading.current_thread()) or unpack(row)
+    )
     ahead = steps.prefetch(1, 8, workers=2, timeout_s=300, num_cpus=0)
     assert [contents(next(ahead)) for _ in range(5)] == expected
+    assert threads == {threading.current_thread()}  # another would race this one's imports
     with pytest.raises(UserError, match=r"rows\.jsonl.*cannot decode the video"):
         next(ahead)
 

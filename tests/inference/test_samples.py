@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cosmos_ray.cli.main import main
+from cosmos_ray.config.sizes import whole_latents
 from cosmos_ray.inference.samples.layers import merged
-from cosmos_ray.inference.samples.sizes import whole_latents
 from tests.support import SHARED_DATA
 
 URL = "https://example.org/media"

@@ -10,10 +10,10 @@ from cosmos_ray.monitoring.samples import pick
 
 
 class Page(HTMLParser):
-    def __init__(self, records=(), samples=(), text="run"):
+    def __init__(self, records=(), samples=(), text="run", read_grid=None):
         super().__init__()
         self.tags, self.texts = [], []
-        self.source = render_report(text, text, text, iter(records), iter(samples))
+        self.source = render_report(text, text, text, iter(records), iter(samples), read_grid)
         self.feed(self.source.encode().decode())
         self.words = " ".join(" ".join(self.texts).split())
 

@@ -1,23 +1,29 @@
+import base64
 import datetime
+import io
 import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import parse_qsl
 
+import cv2
+import numpy as np
 import pytest
 
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import Example
-from cosmos_ray.rewards import service
+from cosmos_ray.rewards import queue_service, service
 from cosmos_ray.rewards.function import RewardFunction
 from cosmos_ray.rewards.scorer import Candidates
-from tests.rewards.support import groups_of_one, worker
+from tests.rewards.support import groups_of_one, scores_of, worker
 
 TOKEN = "made/up-for-the-test"
 ROW = Example("3+4=", {"day": datetime.date(2020, 1, 2), "gap": float("nan")}, "7", "row")
+VIDEO = np.random.default_rng(0).integers(1, 256, (5, 4, 6, 3), np.uint8)
 
 
 class Judge(BaseHTTPRequestHandler):
@@ -26,12 +32,14 @@ class Judge(BaseHTTPRequestHandler):
     def do_POST(self):
         items = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["items"]
         self.server.seen.append(SimpleNamespace(items=items, headers=self.headers))
-        texts = [item["completion"] for item in items]
+        texts = [item.get("completion", item.get("frames")) for item in items]
         if "hang" in texts:
             self.server.finished.wait()
             return
         usual = (200, json.dumps({"scores": [len(text) or None for text in texts]}), {})
-        status, body, headers = self.server.script.pop(0) if self.server.script else usual
+        self.answer(*(self.server.script.pop(0) if self.server.script else usual))
+
+    def answer(self, status, body, headers):
         if status is not None:
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -43,6 +51,30 @@ class Judge(BaseHTTPRequestHandler):
         pass
 
 
+class Queue(Judge):
+    """Cosmos's protocol. It scores a sample by its first value, after the scripted replies."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        seen = SimpleNamespace(path=self.path, headers=self.headers)
+        if self.path == "/score":
+            line, array = body.split(b"\n", 1)
+            seen.about, seen.array = json.loads(line), np.load(io.BytesIO(array))
+            usual = {"uuid": str(len(self.server.seen)), "replica_id": "replica-7"}
+        else:
+            seen.form = dict(parse_qsl(body.decode()))
+            value = int(self.server.seen[int(seen.form["uuid"])].array.flat[0])
+            usual = {
+                "scores": {"verdict": ["Good"], seen.form["type"]: [value], "half": [value / 2]}
+            }
+        self.server.seen.append(seen)
+        scripted = self.server.script and self.server.script.pop(0)
+        self.answer(*(scripted or (200, json.dumps(usual), {})))
+
+
+queued = pytest.mark.parametrize("server", [Queue], indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -50,8 +82,8 @@ def environment(monkeypatch):
 
 
 @pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+def server(request):
+    with ThreadingHTTPServer(("127.0.0.1", 0), getattr(request, "param", Judge)) as server:
         server.seen, server.script, server.finished = [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/score"
         threading.Thread(target=server.serve_forever, args=[0.005]).start()
@@ -63,7 +95,10 @@ def server():
 @pytest.fixture
 def pauses(monkeypatch):
     pauses = []
-    monkeypatch.setattr(service, "time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: 0))
+    for module in (service, queue_service):
+        monkeypatch.setattr(
+            module, "time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: 0)
+        )
     return pauses
 
 
@@ -143,6 +178,8 @@ def test_other_failures_stop_at_once_and_hide_the_token(server, status, body, he
         ({"url": f"http://me:{TOKEN[:4]}@127.0.0.1"}, "Use args.token_env"),
         ({"token_env": TOKEN}, "args.token_env names is not set"),
         ({"token_env": "TWO_LINES"}, "more than visible ASCII"),
+        ({"type": "hpsv3"}, "args.fetch_url: Field required"),
+        ({"type": "a", "fetch_url": f"http://me:{TOKEN[:4]}@127.0.0.1"}, "Use args.token_env"),
         ({"retries": -1}, "args.retries"),
         ({"retrys": 1}, "Did you mean retries"),
     ],
@@ -173,3 +210,72 @@ def test_a_hanging_item_costs_only_its_own_score_and_its_own_process(server):
     assert [scored.timed_out for scored in results.values()] == [False, True, False, False]
     assert [results[n].reward for n in (0, 2, 3)] == [1, 2, 3]
     assert [len(request.items) for request in server.seen] == [2, 1, 1, 1, 1]
+
+
+def test_frames_go_as_png_files_in_requests_of_a_limited_size(server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_FRAME_BYTES", 500)  # a frame has about 190
+    videos = [VIDEO[:1], VIDEO[1:2], VIDEO, VIDEO[:1]]
+    assert scores_of(term(server.url), videos, "a cat") == [1, 1, 5, 1]
+    assert [len(request.items) for request in server.seen] == [2, 1, 1]
+    (item,) = server.seen[1].items
+    files = [np.frombuffer(base64.b64decode(frame), np.uint8) for frame in item.pop("frames")]
+    assert np.array_equal([cv2.imdecode(file, cv2.IMREAD_COLOR_RGB) for file in files], VIDEO)
+    assert item == {"prompt": "a cat", "reference": None, "columns": {}, "fps": 8}
+
+
+def queue_term(server, **args):
+    return term(server.url, fetch_url=f"{server.url}/pull", type="hpsv3", **args)
+
+
+@queued
+def test_cosmos_s_protocol(server):
+    found = scores_of(queue_term(server, batch_size=2), [VIDEO[1:2], VIDEO, VIDEO[2:3]], "a\ncat")
+    assert found == [VIDEO[n, 0, 0, 0] for n in (1, 0, 2)]
+    assert ["pull" in request.path for request in server.seen] == [0, 0, 1, 1, 0, 1]
+    picture, video, pull = server.seen[:3]
+    about = {"prompts": ["a\ncat"], "reward_fn": {"hpsv3": 1}}
+    assert picture.about == about | {"media_type": "image"}
+    assert video.about == about | {"media_type": "video", "video_infos": [{"video_fps": 8}]}
+    assert picture.array.dtype == np.uint8 and np.array_equal(picture.array, VIDEO[1:2])
+    assert np.array_equal(video.array, np.einsum("thwc->cthw", VIDEO)[None])
+    assert picture.headers["Content-Type"] == "application/octet-stream"
+    assert pull.form == {"uuid": "0", "type": "hpsv3"}
+    assert pull.headers["Content-Type"] == "application/x-www-form-urlencoded"
+    assert pull.headers["X-Lepton-Replica-Target"] == "replica-7"
+    assert {request.headers["Authorization"] for request in server.seen} == {f"Bearer {TOKEN}"}
+    with pytest.raises(UserError, match="scores pictures or videos"):
+        RewardFunction(queue_term(server)).check(ROW)
+
+
+@queued
+def test_a_pending_score_is_polled_and_costs_no_retry(server, pauses):
+    busy, pending = (503, "", {}), (202, '{"status": "pending"}', {})
+    unknown = (400, '{"message": "Not found scores for 1"}', {})
+    server.script = [busy, None, pending, unknown, busy, pending]
+    found = scores_of(queue_term(server, retries=1, score_key="half"), [VIDEO])
+    assert found == [VIDEO.flat[0] / 2] and pauses == [0.5, 0.05, 0.1, 0.5, 0.2]
+    server.script = [None, (200, '{"scores": {"ocr_reward": [0.25]}}', {})]
+    assert scores_of(queue_term(server), [VIDEO]) == [0.25]
+
+
+@queued
+@pytest.mark.parametrize(
+    ("replies", "message"),
+    [
+        ([(200, "{}")], 'score sent .*must reply {"uuid"'),
+        ([(200, r'{"uuid": "0", "replica_id": "a\nb"}')], "score sent "),
+        (
+            [None, (400, f"no such type for {TOKEN}")],
+            r"pull answered 400 'no such type for \*\*\*'",
+        ),
+        ([None, (200, '{"error": "out of memory", "scores": null}')], "pull sent .*out of memory"),
+        ([None, (200, '{"scores": {"vq": [1], "mq": [2]}}')], "'vq, mq'. Set args.score_key"),
+        ([None, (200, '{"scores": {"hpsv3": [1, 2]}}')], r"\[NUMBER\]"),
+        ([None, (200, '{"scores": {"hpsv3": [true]}}')], r"\[NUMBER\]"),
+    ],
+)
+def test_a_queue_s_failures_stop_at_once(server, replies, message):
+    server.script = [reply and (*reply, {}) for reply in replies]
+    with pytest.raises(UserError, match=message):
+        scores_of(queue_term(server), [VIDEO])
+    assert len(server.seen) == len(replies)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from cosmos_ray.algorithms.policy_loss import LogprobProbe, PolicyLossSettings, PolicyObjective
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.config.training import OptimizerSettings
+from cosmos_ray.errors import UserError
 from cosmos_ray.models.language import logprobs
 from cosmos_ray.parallel.sharding import whole
 from cosmos_ray.workers import weight_sync
@@ -149,3 +150,11 @@ def test_compiled_bf16_flash_path_gives_the_stock_gradient(tiny_model, checkpoin
         for name in expected:
             assert (ours[name] - expected[name]).norm() < 0.05 * expected[name].norm(), name
         trainer.optimizer.clear_gradients()
+
+
+def test_steps_at_a_rate_of_zero_are_refused():
+    layer, settings = torch.nn.Linear(1, 1), {"schedule": "linear", "cycle_steps": 4}
+    Optimizer(layer, {"bias": 1}, OptimizerSettings(**settings), 4)
+    Optimizer(layer, {"bias": 1}, OptimizerSettings(**settings, min_lr_ratio=0.1), 6)
+    with pytest.raises(UserError, match="rate of 0 for the last 2 of"):
+        Optimizer(layer, {"bias": 1}, OptimizerSettings(**settings), 6)

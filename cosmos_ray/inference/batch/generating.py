@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard
 from cosmos_ray.inference.generator import generator_in, open_studio
-from cosmos_ray.inference.modes.fitting import mirrored_to
+from cosmos_ray.inference.modes.actions import as_trained
 from cosmos_ray.inference.modes.scene import Result, Scene, read_scene
 from cosmos_ray.inference.modes.upsample import draft_of, sampling_of
 from cosmos_ray.inference.modes.wording import wording_of
 from cosmos_ray.inference.samples.schema import ACTION_MODES, VIDEO_MODES
 from cosmos_ray.inference.upsampling import ask_endpoint, cleaned, request_for
+from cosmos_ray.models.cosmos3.fitting import mirrored_to
+from cosmos_ray.models.robots.spaces import denormalised
 from cosmos_ray.video import Sound, write_image, write_video
 
 
@@ -50,6 +53,8 @@ class Generating:
             caption = cleaned(ask_endpoint(request, upsampler, sampling))
         if caption:
             scene = replace(scene, sample=sample.model_copy(update={"prompt": caption}))
+        if rules := self._policy(scene):
+            scene = as_trained(scene, rules)
         words = wording_of(scene, self._setup.card)
         record.notes["prompt"] = words.prompt
         if caption or sample.duration_template or sample.resolution_template:
@@ -76,7 +81,16 @@ class Generating:
                 save_file({"vision": result.latents.cpu().contiguous()}, file)
         if sample.model_mode in ACTION_MODES:
             record.notes["action_space"] = self._action_space(scene)
-        return record.succeed({} if result.action is None else {"action": result.action.tolist()})
+        if (action := result.action) is None:
+            return record.succeed({})
+        rules = self._policy(scene)
+        return record.succeed(
+            {"action": (denormalised(action, rules) if rules else action).tolist()}
+        )
+
+    def _policy(self, scene: Scene) -> Conventions | None:
+        acts = scene.sample.model_mode in ACTION_MODES
+        return self._setup.card.policy_for(scene.sample.domain_name) if acts else None
 
     def _action_space(self, scene: Scene) -> dict[str, Any]:
         sample = scene.sample
@@ -84,6 +98,8 @@ class Generating:
         body = self._setup.embodiments.get(str(sample.domain_name))
         channels = body.channels if body and body.raw_action_dim == width else ()
         space = sample.model_dump(include={"domain_name", "domain_id"})
+        if rules := self._policy(scene):  # its statistics were applied and undone here
+            space |= rules.model_dump(include={"action_normalization", "gripper"})
         return space | {"raw_action_dim": width, "channels": channels, "normalized": False}
 
 

@@ -8,16 +8,18 @@ from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Job, Setup
 from cosmos_ray.inference.batch.records import MADE
+from cosmos_ray.inference.policies.conventions import trained_conventions
 from cosmos_ray.inference.samples.checks import beyond_diffusers
 from cosmos_ray.inference.samples.files import Entry, entries_in
 from cosmos_ray.inference.samples.layers import Layer, layer_of, named_file
 from cosmos_ray.inference.samples.resolve import Resolver
 from cosmos_ray.inference.samples.schema import Sample
+from cosmos_ray.inference.samples.stored import checked_defaults
 from cosmos_ray.inference.settings import GenerateSettings
-from cosmos_ray.models.cosmos3.card import guess_card, read_card, source_of
-from cosmos_ray.models.cosmos3.embodiments import PUBLISHED, declared
-from cosmos_ray.models.cosmos3.lora import adapter_file, is_for_reasoner
-from cosmos_ray.models.source import is_local
+from cosmos_ray.models.cosmos3.card import Card, guess_card, read_card, source_of
+from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, PUBLISHED, declared
+from cosmos_ray.models.cosmos3.lora import adapter_file, adapter_of_run, is_for_reasoner
+from cosmos_ray.models.source import is_local, read_json
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.workdir import refuse_as_output
@@ -87,18 +89,33 @@ def setup_for(settings: GenerateSettings, dry: bool = False) -> Setup:
     if not (dry and "://" in source.path):
         source = source_of(source.path, settings.revision)
     card = guess_card(source) if dry and not is_local(source) else read_card(source)
+    if (path := settings.adapter_path) and not (dry and "://" in path):
+        settings = settings.model_copy(update={"adapter_path": (path := adapter_of_run(path))})
+    if not (card.guessed or (dry and "://" in str(path))):
+        card = _as_trained(card, path)
     embodiments = PUBLISHED | card.embodiments
     if settings.embodiments:
         for entry in entries_in(named_file(settings.embodiments, "--embodiments")):
             embodiments |= declared(entry.values, entry.origin)
     if card.sigmas and settings.sampler != "unipc":
         raise UserError(f"--sampler: {source.path} is distilled, and has steps of its own.")
+    if settings.backend == "diffusers" and card.has_pixel_codec:
+        raise UserError(
+            f"--backend diffusers: {source.path} has the pixel codec in place of a VAE, which "
+            "Diffusers cannot load. Use --backend fast."
+        )
     setup = Setup(settings, card, embodiments, settings.guardrails.is_on(card.guardrails))
-    if (path := settings.adapter_path) is None or (dry and "://" in path):
+    if path is None or (dry and "://" in path):
         return setup
     return replace(
         setup, adapted="reasoner" if is_for_reasoner(adapter_file(path)) else "generator"
     )
+
+
+def _as_trained(card: Card, adapter: str | None) -> Card:
+    if adapter and (file := locate(adapter, "--adapter-path") / EMBODIMENTS_FILE).is_file():
+        card = replace(card, embodiments=card.embodiments | declared(read_json(file), str(file)))
+    return replace(card, defaults=checked_defaults(card), policy=trained_conventions(card, adapter))
 
 
 def require_runnable(sample: Sample, setup: Setup, dry: bool) -> None:

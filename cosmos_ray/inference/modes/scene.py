@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import Tensor
 
+from cosmos_ray.config.sizes import canvas_for, whole_latents
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference import controls
 from cosmos_ray.inference.inputs import read_actions
-from cosmos_ray.inference.modes.fitting import covering, for_editing
 from cosmos_ray.inference.samples.schema import (
     ACTION_MODES,
     VIDEO_MODES,
@@ -18,7 +18,7 @@ from cosmos_ray.inference.samples.schema import (
     Hint,
     Sample,
 )
-from cosmos_ray.inference.samples.sizes import canvas_for, whole_latents
+from cosmos_ray.models.cosmos3.fitting import covering, for_editing
 from cosmos_ray.video import Sound, read_frames
 
 DEFAULT_FPS = 24

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cosmos_ray.inference.modes.fitting import mirrored_to
 from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.studio import Studio, Task, noise_for, vision_track
 from cosmos_ray.models.cosmos3.codecs import as_frames, as_pixels, latent_frames
+from cosmos_ray.models.cosmos3.fitting import mirrored_to
 
 
 def make(scene: Scene, studio: Studio) -> Task:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from cosmos_ray.config.sizes import nearest_ratio
 from cosmos_ray.inference.modes.scene import Scene
 from cosmos_ray.inference.samples.schema import ACTION_MODES
-from cosmos_ray.inference.samples.sizes import nearest_ratio
-from cosmos_ray.inference.upsampling.reply import as_caption
 from cosmos_ray.models.cosmos3 import prompts
 from cosmos_ray.models.cosmos3.card import Card
 
@@ -25,10 +24,8 @@ def wording_of(scene: Scene, card: Card) -> Wording:
             return Wording(scene.robot.caption, negative, _system(scene, card))
         prompt = prompts.for_action(sample.prompt, sample.view_point, *size, *timing)
         return Wording(prompt, negative, _system(scene, card))
-    if (caption := as_caption(sample.prompt)) is None:
-        prompt = prompts.with_sentences(sample.prompt, *_metadata(scene, inverse=False))
-    else:
-        prompt = prompts.with_metadata(caption, *size, ratio_of(scene), *timing)
+    sentences = _metadata(scene, inverse=False)
+    prompt = prompts.described(sample.prompt, sentences, *size, ratio_of(scene), *timing)
     if sample.hints and sample.emphasize_control_in_prompt:
         prompt = f"{prompt.rstrip()} {prompts.EMPHASIS.format(hints=', '.join(sample.hints))}"
     if sample.negative_metadata_mode != "none" or sample.negative_prompt_keep_metadata:
@@ -43,16 +40,9 @@ def ratio_of(scene: Scene) -> str:
 
 
 def _metadata(scene: Scene, inverse: bool) -> list[str]:
-    def template(name: str, subject: str) -> str:
-        own = getattr(scene.sample, f"{'inverse_' * inverse}{name}_template")
-        return prompts.template(subject, inverse) if own is None else own
-
-    size = template("resolution", "video_resolution" if scene.frames > 1 else "image_resolution")
-    length = template("duration", "duration") if scene.frames > 1 else ""
-    return [
-        length.format(duration=scene.frames / scene.fps, fps=scene.fps),
-        size.format(height=scene.height, width=scene.width),
-    ]
+    names = [f"{'inverse_' * inverse}{name}_template" for name in ("duration", "resolution")]
+    own = [getattr(scene.sample, name) for name in names]
+    return prompts.size_sentences(scene.width, scene.height, scene.frames, scene.fps, inverse, own)
 
 
 def _system(scene: Scene, card: Card) -> str | None:
@@ -61,6 +51,4 @@ def _system(scene: Scene, card: Card) -> str | None:
         return sample.system_prompt
     if sample.hints or sample.model_mode == "image2image":
         return prompts.SYSTEM["transfer" if sample.hints else "edit"]
-    if card.pipeline.get("default_use_system_prompt", True):
-        return prompts.SYSTEM["video" if scene.frames > 1 else "image"]
-    return None
+    return prompts.usual_system(card.pipeline, "video" if scene.frames > 1 else "image")

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.policies.conventions import Conventions
 from cosmos_ray.inference.samples.schema import MAX_PROMPT_CHARACTERS
+from cosmos_ray.models.robots import spaces
 from cosmos_ray.protocols.policy import Observation
 
 _MAX_RATIO = 16  # of a picture's sides
-_POSE_AND_GRIPPER = 8  # xyz, xyzw, gripper
 
 
 def observation_of(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Observation:
@@ -24,15 +23,9 @@ def observation_of(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Ob
     keys = rules.camera_keys
     if rules.image_key in sent and not all(key in sent for key in keys):
         keys = (str(rules.image_key),)
-    state = _state(sent, rules)
-    if rules.action_scale:
-        scale = np.array(rules.action_scale)
-        state = (state - rules.action_offset) / np.where(scale == 0, 1, scale)
-    state = (
-        state[np.arange(-rules.history_length, 0).clip(min=-len(state))] if len(state) else state
-    )
+    state = spaces.newest(spaces.normalised(_state(sent, rules), rules), rules)
     images = tuple(_picture(_required(sent, key, rules), key) for key in keys)
-    return Observation(images, state.astype(np.float32), prompt, seed, rules.decode_video)
+    return Observation(images, state, prompt, seed, rules.decode_video)
 
 
 def from_libero(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Observation:
@@ -44,26 +37,9 @@ def from_libero(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Obser
     return observation_of(sent, rules.model_copy(update=whole), seed)
 
 
-def denormalised(actions: np.ndarray, rules: Conventions) -> np.ndarray:
-    if not rules.action_scale:
-        return actions
-    return (actions * rules.action_scale + rules.action_offset).astype(np.float32)
-
-
 def commands_of(actions: np.ndarray, sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
-    actions = denormalised(actions, rules)
-    arm, gripper = actions[:, :-1], actions[:, -1:]
-    if rules.action_space == "axis_angle":
-        arm = np.hstack([arm[:, :3], _rotations(arm[:, 3:]).as_rotvec()])
-    elif rules.action_space == "midtrain":
-        now = _state(sent, rules)[-1]
-        place, turn, poses = now[:3], _rotations(now[None, 3:9])[0], []
-        for shift, by in zip(arm[:, :3], _rotations(arm[:, 3:]), strict=True):
-            place, turn = place + turn.apply(shift), turn * by
-            poses.append([*place, *turn.as_quat()])
-        arm = np.array(poses)
-    gripper = {"same": gripper, "inverted": 1 - gripper, "signed": 1 - 2 * gripper}[rules.gripper]
-    return np.hstack([arm, gripper]).astype(np.float32)
+    state = _state(sent, rules) if rules.action_space == "midtrain" else np.empty((0, 0))
+    return spaces.to_commands(spaces.denormalised(actions, rules), state, rules)
 
 
 def _picture(value: Any, key: str) -> np.ndarray:
@@ -82,7 +58,7 @@ def _state(sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
     if not rules.state_keys:
         return np.zeros((0, rules.raw_action_dim))
     parts = [_numbers(_required(sent, key, rules), key) for key in rules.state_keys]
-    width = _POSE_AND_GRIPPER if rules.action_space == "midtrain" else rules.raw_action_dim
+    width = rules.state_width
     columns = [np.atleast_2d(part) for part in parts]
     if sum(each.shape[1] for each in columns) != width and parts[-1].ndim == 1:
         columns[-1] = columns[-1].T  # a gripper's history
@@ -93,15 +69,7 @@ def _state(sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
         raise UserError(f"The state has {width} numbers for each step. These do not fit: {found}.")
     steps = np.arange(-max(map(len, columns)), 0)
     state = np.hstack([each[steps.clip(min=-len(each))] for each in columns])
-    if rules.action_space == "midtrain":
-        if not np.linalg.norm(state[:, 3:7], axis=1).all():
-            raise UserError("The state's quaternion is zero.")
-        matrices = Rotation.from_quat(state[:, 3:7]).as_matrix()
-        state = np.hstack([state[:, :3], matrices[:, :, 0], matrices[:, :, 1], state[:, 7:]])
-    gripper = state[:, -1]
-    back = {"same": gripper, "inverted": 1 - gripper, "signed": (1 - gripper) / 2}
-    state[:, -1] = back[rules.gripper]
-    return state
+    return spaces.from_state(state, rules)
 
 
 def _numbers(value: Any, key: str) -> np.ndarray:
@@ -122,11 +90,3 @@ def _required(sent: Mapping[str, Any], key: str, rules: Conventions) -> Any:
             "server with --camera-keys and --state-keys."
         )
     return sent[key]
-
-
-def _rotations(columns: np.ndarray) -> Any:
-    """The nearest to each pair of columns, which a model never gives quite orthonormal."""
-    pair = columns.astype(np.float64).reshape(-1, 2, 3).transpose(0, 2, 1)
-    left, _, right = np.linalg.svd(pair, full_matrices=False)
-    first, second = (left @ right).transpose(2, 0, 1)
-    return Rotation.from_matrix(np.stack([first, second, np.cross(first, second)], axis=2))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from cosmos_ray.config.sizes import TIERS, whole_latents
 from cosmos_ray.inference.samples.schema import ACTION_MODES, IMAGE_MODES, VIDEO_MODES, Sample
-from cosmos_ray.inference.samples.sizes import TIERS, whole_latents
 from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.embodiments import PUBLISHED, Embodiment
 
@@ -66,6 +66,13 @@ def _of_action(sample: Sample, card: Card) -> Iterator[str]:
         yield f"domain_id: the model has those from 0 to {domains - 1}."
     if (sample.raw_action_dim or 0) > config["action_dim"]:
         yield f"raw_action_dim: the model's actions have at most {config['action_dim']} channels."
+    rules = card.policy_for(sample.domain_name)
+    if rules and sample.raw_action_dim != rules.raw_action_dim:
+        yield f"raw_action_dim: the checkpoint was trained on {rules.raw_action_dim} channels."
+    if sample.state and not (rules and rules.state_rows):
+        yield f"state: {card.source.path} was not trained to read one of {sample.domain_name}."
+    elif rules and len(sample.state) % rules.state_width:
+        yield f"state: give {rules.state_width} numbers for each step, the newest last."
     if sample.model_mode == "forward_dynamics":
         if not sample.action_path:
             yield "action_path: forward_dynamics needs it."
@@ -123,12 +130,15 @@ def cautions(
         yield "Only single controls are validated, and wsm only without given first frames."
     if mode in ACTION_MODES and sample.action_chunk_size % 4:
         yield "action_chunk_size: the video has frames only for a multiple of 4 actions."
+    rules = card.policy_for(sample.domain_name) if mode in ACTION_MODES else None
+    if rules and rules.state_rows and not sample.state:
+        yield f"state: the checkpoint was trained to read one: {', '.join(rules.state_keys)}."
     if mode in ACTION_MODES and card.embodiments and sample.domain_name not in card.embodiments:
         yield f"This checkpoint was trained on {', '.join(card.embodiments)}, not on this domain."
     if mode in ACTION_MODES and (body := embodiments.get(str(sample.domain_name))):
         if body.raw_action_dim not in (None, sample.raw_action_dim):
             yield f"raw_action_dim: {sample.domain_name} usually has {body.raw_action_dim}."
-    elif mode in VIDEO_MODES:
+    elif mode in VIDEO_MODES and not card.defaults:  # or else it is no published model
         most = TIERS[str(sample.resolution)].max_frames
         if not 24 <= (sample.num_frames or 0) <= most:
             yield f"num_frames: the model was trained on 24 to {most} at this resolution."
@@ -141,7 +151,10 @@ def cautions(
 def beyond_diffusers(sample: Sample, card: Card) -> Iterator[str]:
     """The fields that the stock pipeline has no argument for."""
     body, acts = PUBLISHED.get(str(sample.domain_name)), sample.model_mode in ACTION_MODES
+    rules = card.policy_for(sample.domain_name) if acts else None
     lacking = {
+        "state": sample.state,
+        "the trained prompt": rules and (rules.view_description or not rules.format_prompt_as_json),
         "model_mode": sample.model_mode == "image2image" and not sample.hints,
         "sound_path": sample.sound_path,
         "system_prompt": sample.system_prompt is not None,

@@ -63,10 +63,14 @@ def named_file(path: str, key: str) -> Place:
     return file
 
 
+def field_named(written: Any) -> str:
+    return re.sub(r"[-\s]+", "_", str(written).strip().lower())
+
+
 def _tidy(values: Mapping[str, Any], folder: Place, find: Find) -> Layer:
     layer: Layer = {}
     for written, value in values.items():
-        key = re.sub(r"[-\s]+", "_", str(written).strip().lower())
+        key = field_named(written)
         is_path = key.endswith(("_path", "_file"))
         if (
             value is None

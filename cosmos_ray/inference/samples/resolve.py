@@ -4,13 +4,20 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cosmos_ray.config.sizes import TIERS, nearest_ratio, size_of, whole_latents
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference import inputs
 from cosmos_ray.inference.samples.checks import cautions, refusals
 from cosmos_ray.inference.samples.files import Entry, entries_in
 from cosmos_ray.inference.samples.layers import Find, Layer, layer_of, merged, named_file, validated
-from cosmos_ray.inference.samples.schema import ACTION_MODES, IMAGE_MODES, VIDEO_MODES, Sample
-from cosmos_ray.inference.samples.sizes import TIERS, nearest_ratio, size_of, whole_latents
+from cosmos_ray.inference.samples.schema import (
+    ACTION_MODES,
+    IMAGE_MODES,
+    OF_A_POLICY,
+    VIDEO_MODES,
+    Sample,
+)
+from cosmos_ray.inference.samples.stored import defaults_for
 from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.embodiments import Embodiment
 from cosmos_ray.storage import Place
@@ -50,7 +57,8 @@ class Resolver:
         if self.flags.keys() & {"resolution", "aspect_ratio"}:  # or the file's size would win
             given |= {side: self.flags.get(side) for side in ("width", "height")}
         asked = validated(given)
-        asked = asked.model_copy(update={"model_mode": asked.model_mode or _mode_of(asked)})
+        mode = asked.model_mode or _mode_of(asked, self.card.defaults.get("num_frames"))
+        asked = asked.model_copy(update={"model_mode": mode})
         given |= {"model_mode": asked.model_mode}
         sample = validated(self._defaults(asked) | given)
         sample = sample.model_copy(update=self._derived(sample))
@@ -80,6 +88,10 @@ class Resolver:
             defaults["shift"] = TIERS[str(asked.image_size) if mode in ACTION_MODES else tier].shift
         elif mode in VIDEO_MODES and not card.sigmas:
             defaults["negative_prompt"] = card.negative_prompt
+        if mode not in ACTION_MODES:
+            defaults |= defaults_for(asked, card)
+        elif rules := card.policy_for(asked.domain_name):
+            defaults |= rules.model_dump(include=OF_A_POLICY) | {"image_size": rules.resolution}
         return defaults | ({"num_steps": len(card.sigmas), "guidance": 1.0} if card.sigmas else {})
 
     def _derived(self, sample: Sample) -> Layer:
@@ -136,9 +148,9 @@ def _kind_of(path: str) -> str | None:
     return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
 
 
-def _mode_of(sample: Sample) -> str:
+def _mode_of(sample: Sample, usual_frames: int | None) -> str:
     if not (source := _kind_of(sample.vision_path) if sample.vision_path else "text"):
         raise UserError("vision_path: its ending tells no picture or video. Set model_mode.")
-    if sample.num_frames == 1:
+    if (sample.num_frames or usual_frames) == 1:
         return "text2image" if source == "text" else "image2image"
     return f"{source}2video"

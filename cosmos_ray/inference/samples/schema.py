@@ -7,31 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, NonNegativeInt
 
-from cosmos_ray.config.base import Section, Text, listed
-from cosmos_ray.inference.samples.sizes import RATIOS, TIERS
+from cosmos_ray.config.base import Section, Text, listed, one_of
+from cosmos_ray.config.conventions import Interval, Seed, View
+from cosmos_ray.config.sizes import TIERS, Ratio, Side, Tier
 
 IMAGE_MODES = ("text2image", "image2image")
 VIDEO_MODES = ("text2video", "image2video", "video2video", "audio_image2video")
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "wam")
 HINTS = ("edge", "blur", "depth", "seg", "wsm")
-VIEWS = ("ego", "third_person", "wrist", "concat", "top_down_2d", "video_game")
 LEVELS = ("very_low", "low", "medium", "high", "very_high")
 MAX_PROMPT_CHARACTERS = 200_000
-
-
-def one_of(*choices: str, **aliases: str) -> BeforeValidator:
-    """In any letter case, and with the separators and endings that people write."""
-
-    def plain(value: Any) -> str:
-        text = re.sub(r"(?<=\d)\s*[:,x/]\s*(?=\d)", ",", str(value).strip().lower())
-        return re.sub(r"[-\s]+", "_", re.sub(r"(?<=\d)(p|\.0)$", "", text))
-
-    def choose(value: Any) -> str:
-        if (choice := aliases.get(plain(value), plain(value))) not in choices:
-            raise ValueError(f"{value!r:.80} is not one of {' | '.join(choices)}")
-        return choice
-
-    return BeforeValidator(choose)
+# The fields that are conventions too.
+OF_A_POLICY = {"domain_name", "raw_action_dim", "action_chunk_size", "fps", "view_point"}
+OF_A_POLICY |= {"num_steps", "guidance", "guidance_interval", "shift"}
 
 
 def _template(**examples: float) -> AfterValidator:
@@ -43,12 +31,6 @@ def _template(**examples: float) -> AfterValidator:
         return text
 
     return AfterValidator(check)
-
-
-def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
-    if interval[0] > interval[1]:
-        raise ValueError("write the lower timestep first")
-    return interval
 
 
 def _inside_the_output(name: str) -> str:
@@ -69,13 +51,9 @@ def _between(low: float, high: float) -> Any:
 
 
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), BeforeValidator(_serialized)]
-Seed = Annotated[int, _between(0, 2**62)]
 Frames = Annotated[int, _between(1, 100_000)]
-Side = Annotated[int, Field(ge=16, le=8192, multiple_of=16)]
-Interval = Annotated[tuple[float, float], AfterValidator(_ordered)]
 Duration = Annotated[str, _template(duration=1.0, fps=24.0)]
 Size = Annotated[str, _template(height=1, width=1)]
-Tier = Annotated[str, one_of(*TIERS)]
 Mode = Annotated[str, one_of(*IMAGE_MODES, *VIDEO_MODES, *ACTION_MODES, "reasoner", policy="wam")]
 Temperature = Annotated[float, _between(0, 100)]
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -121,7 +99,7 @@ class Canvas(Section):
     """Not for actions, whose size and prompt follow from their input."""
 
     resolution: Tier | None = None
-    aspect_ratio: Annotated[str, one_of(*RATIOS)] | None = None
+    aspect_ratio: Ratio | None = None
     width: Side | None = None
     height: Side | None = None
     num_frames: Frames | None = None
@@ -145,7 +123,8 @@ class Action(Section):
     action_path: Text | None = None
     action_chunk_size: Annotated[int, _between(1, 10_000)] = 16
     image_size: Annotated[int, AfterValidator(int), one_of(*TIERS)] = 256
-    view_point: Annotated[str, one_of(*(f"{view}_view" for view in VIEWS))] = "ego_view"
+    view_point: View = "ego_view"
+    state: Annotated[tuple[float, ...], listed(), Field(max_length=4096)] = ()
 
 
 class Hint(Section):

@@ -5,22 +5,11 @@ import re
 from typing import Any
 
 from cosmos_ray.errors import RunError
+from cosmos_ray.models.cosmos3.captions import DECODER, as_caption
 
-_DECODER = json.JSONDecoder(strict=False)  # models break lines inside strings
-_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 _THOUGHT_END = re.compile(r"</think(?:ing)?>")
 _LANDMARK = re.compile(r"</?think(?:ing)?>|\{(?![\w ]*\})")  # {words} are prose
 _CLOSED_EARLY = re.compile(r'\s*,\s*"')
-
-
-def as_caption(prompt: str) -> dict[str, Any] | None:
-    """The object, if the prompt is one in JSON."""
-    fenced = _FENCED.fullmatch(prompt)
-    try:
-        caption = _DECODER.decode(fenced[1] if fenced else prompt)
-    except (ValueError, RecursionError):
-        return None
-    return caption if isinstance(caption, dict) else None
 
 
 def is_upsampled(prompt: str) -> bool:
@@ -55,7 +44,7 @@ def _objects_after_thinking(reply: str) -> list[dict[str, Any]]:
     while mark := _LANDMARK.search(reply, position):
         if mark[0] == "{":
             try:
-                found, position = _DECODER.raw_decode(reply, mark.start())
+                found, position = DECODER.raw_decode(reply, mark.start())
                 if not _CLOSED_EARLY.match(reply, position):
                     objects.append(found)
                     continue

@@ -5,27 +5,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.hub import HUB_NAME
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
 from cosmos_ray.models.source import (
+    DIFFUSERS_WEIGHTS,
     MEDIA_RECORD,
     PIPELINE_INDEX,
     is_local,
     model_files,
     pin,
     read_json,
+    shard_names,
 )
 from cosmos_ray.storage import locate, names_in
 
 KEY = "--checkpoint-path"
 MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE_PROMPT = "assets/negative_prompt.json"
+SAMPLE_DEFAULTS = "cosmos_ray_defaults.json"
 SMALL_FILES = (
     *(PIPELINE_INDEX, MODULAR_INDEX, "config.json", "scheduler/scheduler_config.json"),
     *(f"{part}/config.json" for part in ("transformer", "vae", "sound_tokenizer")),
-    *(NEGATIVE_PROMPT, EMBODIMENTS_FILE, MEDIA_RECORD),
+    *(NEGATIVE_PROMPT, EMBODIMENTS_FILE, MEDIA_RECORD, SAMPLE_DEFAULTS),
 )
 NAMES = (
     *(f"Cosmos3-{size}" for size in ("Edge", "Nano", "Super")),
@@ -61,11 +65,22 @@ class Card:
     negative_prompt: str | None = None
     embodiments: dict[str, Embodiment] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)  # how its reasoner was shown videos
+    defaults: dict[str, Any] = field(default_factory=dict)  # of a sample's fields
+    key: str = KEY  # the setting that names it, for messages
     guessed: bool = False
+    policy: Conventions | None = None  # what a run here taught its action layers
 
     @property
     def is_edge(self) -> bool:
         return self.transformer.get("hidden_act") == "relu2"
+
+    @property
+    def has_pixel_codec(self) -> bool:
+        return self.vae.get("_class_name") == "PixelCodec"
+
+    def policy_for(self, domain_name: str | None) -> Conventions | None:
+        own = self.policy and domain_name in (None, self.policy.domain_name.lower())
+        return self.policy if own else None
 
     @property
     def tier(self) -> str:
@@ -100,26 +115,26 @@ def guess_card(source: ModelSource) -> Card:
     return Card(source, _SHARED | shape, sigmas=sigmas, guessed=True)
 
 
-def read_card(source: ModelSource) -> Card:
-    folder = model_files(source, SMALL_FILES, KEY)
+def read_card(source: ModelSource, key: str = KEY) -> Card:
+    folder = model_files(source, SMALL_FILES, key)
 
     def config(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).is_file() else {}
 
     transformer, scheduler = config("transformer/config.json"), config(SMALL_FILES[3])
     if not transformer and not config("config.json"):
-        raise _no_checkpoint(source, folder)
+        raise _no_checkpoint(source, folder, key)
     if config("config.json").get("_class_name") == "Cosmos3OmniTransformer":
-        raise UserError(f"{KEY}: {source.path} is only the transformer. Name the folder above it.")
+        raise UserError(f"{key}: {source.path} is only the transformer. Name the folder above it.")
     if transformer.get("_class_name", "Cosmos3OmniTransformer") != "Cosmos3OmniTransformer":
-        raise UserError(f"{KEY}: {source.path} is a {transformer['_class_name']}, not Cosmos3.")
+        raise UserError(f"{key}: {source.path} is a {transformer['_class_name']}, not Cosmos3.")
     if transformer:
         transformer = _SHARED | _PUBLISHED["nano"] | {"action_gen": False} | transformer
         transformer["sound_gen"] &= bool(config("sound_tokenizer/config.json"))
     pipeline = config(MODULAR_INDEX) | config(PIPELINE_INDEX)
     trained: Any = config("config.json")
-    for key in ("model", "config", "vlm_config", "use_system_prompt"):
-        trained = trained.get(key) if isinstance(trained, dict) else None
+    for name in ("model", "config", "vlm_config", "use_system_prompt"):
+        trained = trained.get(name) if isinstance(trained, dict) else None
     if isinstance(trained, bool):  # Cosmos-Framework follows this, where the two disagree
         pipeline["default_use_system_prompt"] = trained
     fixed = (scheduler.get("fixed_step_sampler_config") or {}).get("t_list")
@@ -135,16 +150,32 @@ def read_card(source: ModelSource) -> Card:
         json.dumps(negative) if negative else None,
         declared(config(EMBODIMENTS_FILE), str(folder / EMBODIMENTS_FILE)),
         config(MEDIA_RECORD),
+        config(SAMPLE_DEFAULTS),
+        key,
     )
 
 
-def _no_checkpoint(source: ModelSource, folder: Path) -> UserError:
-    place = locate(source.path, KEY) if "://" in source.path else folder
+def fetch_part(card: Card, part: str) -> Path:
+    """The checkpoint's local folder, once it has this part's weights."""
+    index, source = f"{part}/{DIFFUSERS_WEIGHTS}.index.json", card.source
+    folder = model_files(source, [index, f"{part}/config.json"], card.key)
+    names = shard_names(folder / index) if (folder / index).is_file() else [DIFFUSERS_WEIGHTS]
+    model_files(source, [f"{part}/{name}" for name in names], card.key)
+    if missing := [name for name in names if not (folder / part / name).is_file()]:
+        raise UserError(
+            f"{card.key}: {source.path} has no {part}/{missing[0]}. Weights are read only "
+            "from safetensors of that name, without a variant such as .fp16."
+        )
+    return folder
+
+
+def _no_checkpoint(source: ModelSource, folder: Path, key: str) -> UserError:
+    place = locate(source.path, key) if "://" in source.path else folder
     inside, hint = names_in(place) + names_in(place / "model"), ""
     if ".metadata" in inside:
         hint = " It is a training checkpoint (DCP): export it to Diffusers' layout first."
     elif any("adapter" in name or "lora" in name for name in inside):
         hint = " It is an adapter: name it as --adapter-path, and its base model here."
     return UserError(
-        f"{KEY}: {source.path} has neither transformer/config.json nor config.json.{hint}"
+        f"{key}: {source.path} has neither transformer/config.json nor config.json.{hint}"
     )

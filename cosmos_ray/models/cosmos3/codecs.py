@@ -1,10 +1,13 @@
 """Between pixels and latents by the Wan VAE, and between sound and latents."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 from torch import Tensor
 
 from cosmos_ray.models.cosmos3.layout import FRAMES_PER_LATENT
@@ -14,9 +17,9 @@ def latent_frames(frames: int) -> int:
     return (frames - 1) // FRAMES_PER_LATENT + 1
 
 
-def as_pixels(frames: np.ndarray) -> Tensor:
+def as_pixels(frames: np.ndarray, device: torch.device | None = None) -> Tensor:
     """From bytes [T, H, W, 3] to [3, T, H, W] between -1 and 1."""
-    return torch.tensor(frames).permute(3, 0, 1, 2) / 127.5 - 1
+    return torch.tensor(frames, device=device).permute(3, 0, 1, 2) / 127.5 - 1
 
 
 def as_frames(pixels: Tensor) -> np.ndarray:
@@ -26,8 +29,9 @@ def as_frames(pixels: Tensor) -> np.ndarray:
 
 
 class VideoCodec:
-    def __init__(self, vae: Any) -> None:
+    def __init__(self, vae: Any, pixels_at_once: int = 0) -> None:
         self._vae, self.stride = vae, int(vae.config.scale_factor_spatial)
+        self._at_once = pixels_at_once if isinstance(vae, AutoencoderKLWan) else 0
         mean, deviation = (
             torch.tensor(values, dtype=vae.dtype, device=vae.device).view(-1, 1, 1, 1)
             for values in (vae.config.latents_mean, vae.config.latents_std)
@@ -39,8 +43,22 @@ class VideoCodec:
         return torch.zeros(len(self._mean), *size, device=self._mean.device)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        raw = self._vae.encode(pixels[None].to(self._mean)).latent_dist.mode()[0]
-        return ((raw - self._mean) * self._scale).float()
+        video = pixels[None].to(self._mean)
+        if (groups := self._at_once // (FRAMES_PER_LATENT * math.prod(video.shape[3:]))) > 1:
+            raw = self._in_long_runs(video, groups * FRAMES_PER_LATENT)
+        else:
+            raw = self._vae.encode(video).latent_dist.mode()
+        return ((raw[0] - self._mean) * self._scale).float()
+
+    def _in_long_runs(self, video: Tensor, run: int) -> Tensor:
+        """The encoder is causal, so longer runs give the same latents. Diffusers' runs of four
+        small frames leave a card waiting for Python."""
+        vae, used = self._vae, (latent_frames(video.shape[2]) - 1) * FRAMES_PER_LATENT + 1
+        video = patchify(video[:, :, :used], vae.config.patch_size or 1)
+        past: dict[int, Tensor | None] = defaultdict(lambda: None)  # by convolution
+        runs = video.tensor_split(list(range(1, used, run)), dim=2)
+        encoded = [vae.encoder(each, feat_cache=past, feat_idx=[0]) for each in runs]
+        return vae.quant_conv(torch.cat(encoded, dim=2))[:, : len(self._mean)]
 
     def opening(self, pixels: Tensor, given: int, frames: int) -> Tensor:
         """Latents for so many frames, of which the first `given` come from `pixels`, held at

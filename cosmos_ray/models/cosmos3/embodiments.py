@@ -18,7 +18,7 @@ class Embodiment(Section):
 
 # The move from one pose to the next, in the first one's frame: a shift, and two columns of R.
 _POSE = ("x", "y", "z", "r11", "r21", "r31", "r12", "r22", "r32")
-_ARM = (*_POSE, "gripper")
+ARM = (*_POSE, "gripper")
 _TABLE: dict[str, tuple[int, int | tuple[str, ...] | None]] = {
     "no_action": (0, None),
     "av": (1, _POSE),
@@ -26,17 +26,17 @@ _TABLE: dict[str, tuple[int, int | tuple[str, ...] | None]] = {
     "hand_pose": (3, None),
     "pusht": (4, 2),
     "libero": (5, None),
-    "umi": (6, _ARM),
-    "bridge_orig_lerobot": (7, _ARM),
-    "droid_lerobot robomind-franka": (8, _ARM),
+    "umi": (6, ARM),
+    "bridge_orig_lerobot": (7, ARM),
+    "droid_lerobot robomind-franka": (8, ARM),
     "embodiment_b galbot": (9, 30),
     "robomind-franka-dual": (12, 20),
-    "robomind-ur": (13, _ARM),
+    "robomind-ur": (13, ARM),
     "agibotworld embodiment_c_gripper embodiment_c_gripper_ext": (15, 29),
     "agibot_gear_gripper agibot_gear_gripper_ext": (15, 29),
     "xdof_yam molmoact2_yam abc_yam": (16, 20),
     "robotwin": (17, 14),
-    "fractal": (20, _ARM),
+    "fractal": (20, ARM),
     "drawanything": (21, 3),
     "behavior1k_lerobot": (22, 23),
     "maniparena": (23, 20),

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cosmos_ray.models.compilation import compile_for_any_length
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Texts
 from cosmos_ray.models.cosmos3.offload import offload
-from cosmos_ray.models.cosmos3.towers import finish, project
 from cosmos_ray.protocols.flow import FlowRow
 
 Offload = Literal["none", "text", "layers"]
@@ -41,17 +39,13 @@ class FastFlow:
         for parameter in library.parameters(recurse=False):
             parameter.data = parameter.data.to(device)
         towers = {self._flow.text: away != "none", self._flow.generator: away == "layers"}
-        halves = tuple(
-            compile_for_any_length(half, lambda _, *tensors: [(each, 0) for each in tensors])
-            for half in (project, finish)
-        )
         for tower, on_host in towers.items():
+            if compiled:
+                tower.compile()
             if on_host:
                 offload(tower, device, pinned=tower is self._flow.generator)
-            for block in tower.blocks:
-                block.halves = halves if compiled else block.halves  # type: ignore[assignment]
-                if not on_host:
-                    block.to(device)
+            else:
+                nn.ModuleList(tower.blocks).to(device)
 
     @torch.no_grad()
     def read_only(self, rows: Sequence[FlowRow]) -> None:

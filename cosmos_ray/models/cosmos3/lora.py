@@ -18,6 +18,12 @@ _DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
 _PREFIX = re.compile(r"^(base_model\.model\.|transformer\.)+")
 
 
+def adapter_of_run(path: str) -> str:
+    """A run's folder stands for its export."""
+    export = locate(path, KEY) / "export"
+    return str(export) if export.is_dir() else path
+
+
 def adapter_file(path: str) -> Path:
     """Local, with its config beside it if it has one."""
     place = locate(path, KEY)

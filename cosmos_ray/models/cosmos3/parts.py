@@ -9,12 +9,11 @@ import torch
 from transformers import AutoTokenizer
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.cosmos3.card import KEY, Card
+from cosmos_ray.models.cosmos3.card import Card, fetch_part
 from cosmos_ray.models.cosmos3.lora import add_adapter
-from cosmos_ray.models.source import TOKENIZER_FILES, model_files, shard_names
+from cosmos_ray.models.cosmos3.pixel_codec import PixelCodec
+from cosmos_ray.models.source import TOKENIZER_FILES, model_files
 from cosmos_ray.models.stored import require_finite_weights
-
-_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 class Parts:
@@ -42,6 +41,8 @@ class Parts:
 
     @cached_property
     def vae(self) -> Any:
+        if self.card.has_pixel_codec:
+            return PixelCodec(self.card.vae).to(self.device)
         vae = self._load("vae", diffusers.AutoencoderKLWan).to(self.device)
         if self._tiled:
             vae.enable_tiling()
@@ -53,14 +54,7 @@ class Parts:
 
     @cached_property
     def tokenizer(self) -> Any:
-        names = [f"text_tokenizer/{name}" for name in TOKENIZER_FILES]
-        folder = model_files(self.card.source, names, KEY) / "text_tokenizer"
-        try:
-            if not folder.is_dir():
-                raise OSError("there is no such folder")
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{KEY}: cannot load {folder}: {str(error).splitlines()[0]}") from None
+        return tokenizer_of(self.card)
 
     def let_go_of_files(self, on_host: bool) -> None:
         """Checks the weights, and copies those that would stay mapped from their files."""
@@ -72,23 +66,26 @@ class Parts:
                     weight.data = weight.data.clone()
 
     def _load(self, part: str, kind: Any) -> Any:
-        index, source = f"{part}/{_WEIGHTS}.index.json", self.card.source
-        folder = model_files(source, [index, f"{part}/config.json"], KEY)
-        names = shard_names(folder / index) if (folder / index).is_file() else [_WEIGHTS]
-        model_files(source, [f"{part}/{name}" for name in names], KEY)
-        if missing := [name for name in names if not (folder / part / name).is_file()]:
-            raise UserError(
-                f"{KEY}: {source.path} has no {part}/{missing[0]}. Weights are read only "
-                "from safetensors of that name, without a variant such as .fp16."
-            )
+        folder = fetch_part(self.card, part)
         try:
             model, report = kind.from_pretrained(
                 folder / part, dtype=self._dtype, use_safetensors=True, output_loading_info=True
             )
         except (OSError, ValueError) as error:
             reason = str(error).splitlines()[0]
-            raise UserError(f"{KEY}: cannot load {folder / part}: {reason}") from None
+            raise UserError(f"{self.card.key}: cannot load {folder / part}: {reason}") from None
         expected = model.state_dict().keys() - {"lm_head.weight"}
         if lacking := sorted(expected & set(report["missing_keys"])):
-            raise UserError(f"{KEY}: the weights in {folder / part} lack {lacking[0]}.")
+            raise UserError(f"{self.card.key}: the weights in {folder / part} lack {lacking[0]}.")
         return model
+
+
+def tokenizer_of(card: Card) -> Any:
+    names = [f"text_tokenizer/{name}" for name in TOKENIZER_FILES]
+    folder = model_files(card.source, names, card.key) / "text_tokenizer"
+    try:
+        if not folder.is_dir():
+            raise OSError("there is no such folder")
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{card.key}: cannot load {folder}: {str(error).splitlines()[0]}") from None

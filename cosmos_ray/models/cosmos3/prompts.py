@@ -1,11 +1,15 @@
 """The text that Cosmos3 is conditioned on. Its fixed wording comes from Diffusers."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from diffusers import Cosmos3OmniModularPipeline, Cosmos3OmniPipeline
 from diffusers.modular_pipelines.cosmos import encoders
 from diffusers.pipelines.cosmos import pipeline_cosmos3_omni
+
+from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.models.cosmos3.captions import as_caption
 
 SYSTEM = {
     "image": pipeline_cosmos3_omni._SYSTEM_PROMPT_IMAGE,
@@ -24,6 +28,39 @@ EMPHASIS = "In every frame, keep each shape, place and movement as the {hints} c
 def template(subject: str, inverse: bool) -> str:
     """`subject` is duration, image_resolution or video_resolution."""
     return getattr(Cosmos3OmniModularPipeline, f"{'inverse_' * inverse}{subject}_template")
+
+
+def usual_system(pipeline: dict[str, Any], kind: str) -> str | None:
+    return SYSTEM[kind] if pipeline.get("default_use_system_prompt", True) else None
+
+
+def size_sentences(
+    width: int,
+    height: int,
+    frames: int,
+    fps: float,
+    inverse: bool = False,
+    own: Sequence[str | None] = (None, None),
+) -> list[str]:
+    """`own` are templates to use for the duration and for the resolution."""
+    subjects = "duration", "video_resolution" if frames > 1 else "image_resolution"
+    length, size = (
+        template(subject, inverse) if mine is None else mine
+        for subject, mine in zip(subjects, own, strict=True)
+    )
+    return [
+        length.format(duration=frames / fps, fps=fps) if frames > 1 else "",
+        size.format(height=height, width=width),
+    ]
+
+
+def described(
+    prompt: str, sentences: list[str], width: int, height: int, ratio: str, frames: int, fps: float
+) -> str:
+    """Words get the sentences, and a structured caption gets keys that say the same."""
+    if (caption := as_caption(prompt)) is None:
+        return with_sentences(prompt, *sentences)
+    return with_metadata(caption, width, height, ratio, frames, fps)
 
 
 def with_sentences(text: str, *sentences: str) -> str:
@@ -70,6 +107,12 @@ def for_action_as_text(
         template("duration", False).format(duration=int(frames / fps), fps=fps),
         template("video_resolution", False).format(height=height, width=width),
     )
+
+
+def for_policy(task: str, rules: Conventions, width: int, height: int) -> str:
+    write = for_action if rules.format_prompt_as_json else for_action_as_text
+    timing = rules.action_chunk_size + 1, rules.fps
+    return write(task, rules.view_point, width, height, *timing, rules.view_description)
 
 
 def token_ids(tokenizer: Any, text: str, system: str | None) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cosmos_ray.models.compilation import compile_for_any_length
+
 Rope = tuple[Tensor, Tensor]  # cosines and sines, [tokens, 1, head width]
 
 
@@ -79,6 +81,14 @@ class Tower:
         self.blocks = [Block(layer, text) for layer in layers]
         # Offloading puts a walk here that brings each block to the card in its turn.
         self.walk: Callable[[Sequence[Block]], Iterator[Block]] = iter
+
+    def compile(self) -> None:
+        halves = tuple(
+            compile_for_any_length(half, lambda _, *tensors: [(each, 0) for each in tensors])
+            for half in (project, finish)
+        )
+        for block in self.blocks:
+            block.halves = halves  # type: ignore[assignment]
 
     def __call__(
         self, hidden: Tensor, rope: Rope, attend: Callable[[int], Attend]

@@ -59,7 +59,7 @@ def packed_attention(
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, causal: bool = True
 ) -> Tensor:
     # With fewer queries than keys, the kernel aligns the causal mask to a segment's last key.
     return varlen_attn(  # type: ignore[return-value]
@@ -71,7 +71,7 @@ def flash_attention(
         segments.longest_query.shape[0],
         segments.longest_key.shape[0],
         scale=scale,
-        window_size=(-1, 0),
+        window_size=(-1, 0 if causal else -1),
         **_GROUPED,  # type: ignore[arg-type]
     )
 

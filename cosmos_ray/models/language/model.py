@@ -28,7 +28,7 @@ from cosmos_ray.models.language.stock import stock_outputs
 from cosmos_ray.models.language.tokenizer import Tokenizer
 from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.stored import StoredWeights
-from cosmos_ray.protocols.batch import Row
+from cosmos_ray.protocols.batch import Fields, Row
 from cosmos_ray.protocols.model import MicroBatch, TokenQuery, TokenScores, ValueQuery, Values
 from cosmos_ray.protocols.roles import TrainerSpec
 from cosmos_ray.protocols.tokens import TokenRow
@@ -62,6 +62,9 @@ class LanguageModel(nn.Module):
             head = library.get_output_embeddings()
             head.requires_grad_(head.weight is library.get_input_embeddings().weight)
             library.value_head = nn.Linear(head.in_features, 1, device="meta")
+
+    def prepare(self, fields: Fields, device: torch.device) -> Fields:
+        return fields
 
     def blocks(self) -> Sequence[nn.Module]:
         """The decoder's. The vision tower is gathered with the embeddings, used or not."""

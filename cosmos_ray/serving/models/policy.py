@@ -7,15 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.worker import require_usable
-from cosmos_ray.inference.policies.conventions import Conventions
-from cosmos_ray.inference.policies.transforms import (
-    commands_of,
-    denormalised,
-    from_libero,
-    observation_of,
-)
+from cosmos_ray.inference.policies.transforms import commands_of, from_libero, observation_of
+from cosmos_ray.models.robots.spaces import denormalised
 from cosmos_ray.plugins import load_object
 from cosmos_ray.protocols.policy import Decision, Observation, Policy
 from cosmos_ray.protocols.seeds import seed_for
@@ -144,6 +140,5 @@ def _replies(decisions: list[Decision], asked: Act, rules: Conventions) -> list[
 
 def _blank(rules: Conventions) -> Observation:
     picture = np.zeros((rules.image_height, rules.image_height, 3), np.uint8)
-    steps = rules.history_length * bool(rules.state_keys)
-    state = np.zeros((steps, rules.raw_action_dim), np.float32)
+    state = np.zeros((rules.state_rows, rules.raw_action_dim), np.float32)
     return Observation((picture,) * len(rules.camera_keys), state, "Wait.", 0)

@@ -3,10 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from cosmos_ray.protocols.batch import Batch, Inline, Row
+from cosmos_ray.errors import UserError
+from cosmos_ray.media import read_image
+from cosmos_ray.protocols.batch import Batch, Example, Fields, Inline, Row
 from cosmos_ray.protocols.roles import RewardSpec
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Score
@@ -44,13 +47,25 @@ class RewardModel(Model):
     def _score(self, asked: Score) -> list[float | None]:
         """Neighbours with one prompt and row are a group."""
         rows, fields = list[Row](), {}
-        runs = itertools.groupby(
-            asked.completions, lambda each: (each[0].prompt, each[0].reference, each[0].columns)
-        )
+        runs = itertools.groupby((_fields(*sample) for sample in asked.samples), _group_of)
         for group, (_, members) in enumerate(runs):
-            for member, (example, text, ids) in enumerate(members):
-                fields[len(rows)] = {"example": example, "text": text, "token_ids": np.array(ids)}
+            for member, sample in enumerate(members):
+                fields[len(rows)] = sample
                 rows.append(Row(len(rows), group, member))
         self._worker.max_steps = asked.max_steps
         scored = self._worker.score(Batch(tuple(rows), (Inline(fields),)), asked.step, set())
         return [None if math.isnan(reward := scored[row.id].reward) else reward for row in rows]
+
+
+def _fields(example: Example, content: str | list[bytes], detail: Any) -> Fields:
+    if isinstance(content, str):
+        return {"example": example, "text": content, "token_ids": np.array(detail)}
+    frames = [read_image({"type": "image", "data": data}, example.origin) for data in content]
+    if len({frame.size for frame in frames}) > 1:
+        raise UserError(f"{example.origin}: its frames differ in size.")
+    return {"example": example, "frames": np.array(frames), "fps": detail}
+
+
+def _group_of(sample: Fields) -> tuple[Any, ...]:
+    example = sample["example"]
+    return example.prompt, example.reference, example.columns, sample.get("fps")

@@ -8,8 +8,8 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
+from cosmos_ray.config.sizes import RATIOS, TIERS
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.samples.sizes import RATIOS, TIERS
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.desk.client import DeskClient
 from cosmos_ray.serving.desk.job import failed

@@ -37,6 +37,11 @@ def for_editing(frame: np.ndarray) -> np.ndarray:
     return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.LANCZOS))
 
 
+def shrunk_into(across: int, down: int, width: int, height: int) -> tuple[int, int]:
+    scale = min(width / across, height / down, 1)
+    return max(int(scale * across + 0.5), 1), max(int(scale * down + 0.5), 1)
+
+
 def on_canvas(
     frames: np.ndarray, width: int, height: int, exact: bool = False
 ) -> tuple[Tensor, int, int]:
@@ -46,9 +51,8 @@ def on_canvas(
 
     def placed(frame: np.ndarray) -> tuple[Tensor, int, int]:
         pixels = processor.preprocess(Image.fromarray(frame))
-        scale = min(width / pixels.shape[3], height / pixels.shape[2], 1)
-        down, across = (max(int(scale * side + 0.5), 1) for side in pixels.shape[2:])
-        if scale < 1:
+        across, down = shrunk_into(pixels.shape[3], pixels.shape[2], width, height)
+        if (down, across) != pixels.shape[2:]:
             pixels = F.interpolate(pixels, (down, across), mode="bicubic", antialias=True)
         mode = "reflect" if width < 2 * across and height < 2 * down else "replicate"
         return F.pad(pixels, (0, width - across, 0, height - down), mode)[0], across, down

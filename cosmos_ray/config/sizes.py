@@ -1,9 +1,13 @@
 """The picture sizes that Cosmos3 was trained on."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from cosmos_ray.config.base import one_of
 
 
-class Tier(NamedTuple):
+class Sizes(NamedTuple):
     square: tuple[int, int]  # each is a width and a height
     standard: tuple[int, int]
     wide: tuple[int, int]
@@ -12,13 +16,17 @@ class Tier(NamedTuple):
 
 
 TIERS = {
-    "256": Tier((256, 256), (320, 256), (320, 192), 400, 3.0),
-    "480": Tier((640, 640), (736, 544), (832, 480), 300, 5.0),
-    "704": Tier((960, 960), (1088, 832), (1280, 704), 200, 10.0),
-    "720": Tier((960, 960), (1104, 832), (1280, 720), 200, 10.0),
-    "768": Tier((1024, 1024), (1184, 880), (1360, 768), 200, 10.0),
+    "256": Sizes((256, 256), (320, 256), (320, 192), 400, 3.0),
+    "480": Sizes((640, 640), (736, 544), (832, 480), 300, 5.0),
+    "704": Sizes((960, 960), (1088, 832), (1280, 704), 200, 10.0),
+    "720": Sizes((960, 960), (1104, 832), (1280, 720), 200, 10.0),
+    "768": Sizes((1024, 1024), (1184, 880), (1360, 768), 200, 10.0),
 }
 RATIOS = ("1,1", "4,3", "3,4", "16,9", "9,16")
+
+Tier = Annotated[str, one_of(*TIERS)]
+Ratio = Annotated[str, one_of(*RATIOS)]
+Side = Annotated[int, Field(ge=16, le=8192, multiple_of=16)]
 
 
 def size_of(tier: str, ratio: str) -> tuple[int, int]:

@@ -1,0 +1,107 @@
+"""The `data` section of a generator: prompts, captioned clips, or pairs of clips."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from cosmos_ray.config.base import Fraction, Text, listed
+from cosmos_ray.config.data import DataSettings
+from cosmos_ray.config.robot import RobotData
+from cosmos_ray.config.sizes import Ratio, Side, Tier
+from cosmos_ray.storage import locate
+from cosmos_ray.storage.workdir import refuse_as_output
+
+
+class SceneData(DataSettings):
+    """Prompts, and the size of what is made of them."""
+
+    clips: ClassVar[int] = 0  # that each row must have
+    # Chats have these; as class variables they stop being keys.
+    messages_column: ClassVar[str] = "messages"  # type: ignore[misc]
+    chat_template: ClassVar[bool] = True  # type: ignore[misc]
+    template_args: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    overlong: ClassVar[str] = "error"  # type: ignore[misc, assignment]
+
+    resolution: Annotated[tuple[Tier, ...], listed(), Field(min_length=1)] = ("256",)
+    aspect_ratio: Ratio | None = None
+    width: Side | None = None
+    height: Side | None = None
+    num_frames: Annotated[int, Field(ge=1, le=4097)] | None = None
+    fps: PositiveFloat | None = None
+    max_caption_tokens: PositiveInt = 2048
+
+    @field_validator("num_frames")
+    @classmethod
+    def _whole_latents(cls, frames: int | None) -> int | None:
+        if frames and frames % 4 != 1:
+            raise ValueError(f"must be 4k + 1, such as {frames + (1 - frames) % 4}")
+        return frames
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if bool(self.width) != bool(self.height):
+            raise ValueError("give both width and height, or neither")
+        if self.width and self.aspect_ratio:
+            raise ValueError("aspect_ratio has no effect beside width and height")
+        if len(self.resolution) > 1 and (self.width or not self.clips):
+            raise ValueError("several resolutions need clips to sort, and no width and height")
+        for key in () if self.clips else ("image_column", "video_column", "media_root"):
+            if not self.is_default(key):
+                raise ValueError(f"{key} has no effect, since only prompts are read")
+        return self
+
+
+class ClipData(SceneData):
+    """Captioned pictures and videos, or a robot's episodes."""
+
+    clips: ClassVar[int] = 1
+    response_column: ClassVar[str] = "answer"  # type: ignore[misc]
+
+    # For rows with `t2w_windows`. Cosmos-Framework always has both at 61.
+    max_duration_s: PositiveFloat | None = None
+    min_window_frames: PositiveInt | None = None
+    sound: bool = False
+    max_undecodable: Fraction = 0.05
+    latent_cache: Text | None = None
+    robot: RobotData | None = None
+
+    @field_validator("latent_cache")
+    @classmethod
+    def _from_any_folder(cls, folder: str | None) -> str | None:
+        if folder:
+            refuse_as_output(
+                folder := str(locate(folder, "data.latent_cache")), "data.latent_cache"
+            )
+        return folder
+
+    @model_validator(mode="after")
+    def _episodes_have_their_own_keys(self) -> Self:
+        used = {"path", "subset", "mixture", "shuffle", "workers", "robot"}
+        used |= {"max_undecodable", "latent_cache"}
+        for source in self.sources() if self.robot else ():
+            for key in type(self).model_fields:
+                if key not in used and not source.is_default(key):
+                    own = f". Set data.robot.{key}" * (key in RobotData.model_fields)
+                    raise ValueError(f"{key} has no effect on a robot's episodes{own}")
+        return self
+
+    @model_validator(mode="after")
+    def _sound_needs_time(self) -> Self:
+        if self.sound and self.num_frames == 1:
+            raise ValueError("sound has no effect on pictures. Raise num_frames")
+        return self
+
+
+class ClipPairData(ClipData):
+    """Prompts with a better and a worse picture or video."""
+
+    clips: ClassVar[int] = 2
+    robot: ClassVar[None] = None  # type: ignore[misc]
+    image_column: ClassVar[None] = None  # type: ignore[misc]
+    video_column: ClassVar[None] = None  # type: ignore[misc]
+    max_duration_s: ClassVar[None] = None  # type: ignore[misc]
+    min_window_frames: ClassVar[None] = None  # type: ignore[misc]
+
+    chosen_column: Text = "winner_video"
+    rejected_column: Text = "loser_video"
+    tar_path: Text | None = None  # for rows with offsets; by default, the file's name with .tar

@@ -1,0 +1,105 @@
+"""Attention for training: many rows in one kernel, whose lengths change with every pass."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow
+from cosmos_ray.models.cosmos3.towers import Heads, Keys
+from cosmos_ray.models.language.attention import Segments, flash_attention
+from cosmos_ray.protocols.flow import FlowQuery
+
+_OTHER_WAYS_IN = ("action_proj_in", "action_modality", "audio_proj_in", "audio_modality")
+
+
+class PackedFlow(Cosmos3Flow):
+    def __call__(self, query: FlowQuery) -> Tensor:
+        return self._velocity(query.x, query.t, self._packed(query))
+
+    def _embed(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        """If any rank's rows may send gradients back through the blocks, every rank's must."""
+        hidden = super()._embed(x, t, condition)
+        if torch.is_grad_enabled() and not hidden.requires_grad:
+            trained = (name for name, p in self.library.named_parameters() if p.requires_grad)
+            hidden.requires_grad_(any(name.startswith(_OTHER_WAYS_IN) for name in trained))
+        return hidden
+
+    @torch.no_grad()
+    def _packed(self, query: FlowQuery) -> Condition:
+        """Rows with one text share its keys."""
+        rows, like = query.rows, self._weight
+        texts = list(dict.fromkeys(row.text for row in rows))
+        spans, lengths = _spans([len(text) for text in texts]), self._lengths(rows)
+        layers = self._text_keys(texts, Packing(spans, spans, like, causal=True))
+        own, words = _spans(lengths), dict(zip(texts, spans, strict=True))
+        seen = [
+            np.concatenate([words[row.text] + sum(lengths), span])
+            for row, span in zip(rows, own, strict=True)
+        ]
+        packing = Packing(own, seen, like, causal=False)
+        return self._laid_out(rows, [partial(packing, text=keys) for keys in layers])
+
+
+class Packing:
+    """For each row, where its queries are, and its keys among the tokens and then the text."""
+
+    def __init__(
+        self, queries: list[np.ndarray], keys: list[np.ndarray], like: Tensor, causal: bool
+    ) -> None:
+        def on_device(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(like.device)
+
+        self._causal, self._flash = causal, like.is_cuda and like.dtype != torch.float32
+        if self._flash:
+            lengths = [[len(row) for row in rows] for rows in (queries, keys)]
+            bounds = (on_device(np.cumsum([0, *each], dtype=np.int32)) for each in lengths)
+            longest = (torch.empty(max(each), 0) for each in lengths)
+            self._segments = Segments(on_device(np.concatenate(keys)), *bounds, *longest)
+            return
+        # Rows with as many queries run as a batch, in which only the keys are padded.
+        alike: dict[int, list[int]] = {}
+        for at, row in enumerate(queries):
+            alike.setdefault(len(row), []).append(at)
+        self._batches = []
+        for members in alike.values():
+            padded = np.full((len(members), max(len(keys[at]) for at in members)), -1)
+            for line, at in zip(padded, members, strict=True):
+                line[: len(keys[at])] = keys[at]
+            asking = np.stack([queries[at] for at in members])
+            self._batches.append(tuple(map(on_device, (asking, padded.clip(0), padded >= 0))))
+        self._back = torch.cat([asking.flatten() for asking, _, _ in self._batches]).argsort()
+
+    def __call__(self, heads: Heads, text: Keys | None = None) -> Tensor:
+        query, key, value = heads[:3]
+        if text:
+            key, value = torch.cat([key, text[0]]), torch.cat([value, text[1]])
+        if self._flash:
+            key, value = (_at(states, self._segments.key_index) for states in (key, value))
+            scale = query.shape[-1] ** -0.5
+            return flash_attention(query, key, value, self._segments, scale, self._causal).flatten(
+                1
+            )
+        outputs = []
+        for asking, seen, real in self._batches:
+            attended = F.scaled_dot_product_attention(
+                _at(query, asking).transpose(1, 2),
+                _at(key, seen).transpose(1, 2),
+                _at(value, seen).transpose(1, 2),
+                attn_mask=None if self._causal else real[:, None, None],
+                is_causal=self._causal,
+                enable_gqa=True,
+            )
+            outputs.append(attended.transpose(1, 2).flatten(2).flatten(0, 1))
+        return _at(torch.cat(outputs), self._back)
+
+
+def _at(states: Tensor, places: Tensor) -> Tensor:
+    return states.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _spans(lengths: Sequence[int]) -> list[np.ndarray]:
+    return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])

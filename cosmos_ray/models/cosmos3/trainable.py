@@ -1,0 +1,88 @@
+"""The flow family: Cosmos3's generator as a model that the trainer can shard."""
+
+import shutil
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from cosmos_ray.models.cosmos3.card import read_card
+from cosmos_ray.models.cosmos3.packed import PackedFlow
+from cosmos_ray.models.cosmos3.parts import Parts
+from cosmos_ray.models.cosmos3.recorder import Recorder
+from cosmos_ray.models.library import empty_model
+from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.protocols.batch import Fields
+from cosmos_ray.protocols.flow import FlowQuery, FlowRow, Track
+from cosmos_ray.protocols.model import MicroBatch
+from cosmos_ray.protocols.roles import TrainerSpec
+
+
+class Cosmos3Generator(nn.Module):
+    packs_rows = True
+
+    def __init__(self, folder: Path, spec: TrainerSpec) -> None:
+        super().__init__()
+        self.library, self.stored = empty_model(folder), StoredWeights(empty_model(folder), folder)
+        self._folder, self._spec = folder, spec
+        self._recorder: Recorder | None = None
+
+    @cached_property
+    def _flow(self) -> PackedFlow:
+        """Made late, since its blocks hold the very layers that an adapter replaces."""
+        flow = PackedFlow(self.library)
+        self.towers = nn.ModuleList([*flow.text.blocks, *flow.generator.blocks])
+        return flow
+
+    def parts(self, device: torch.device) -> Parts:
+        dtype = getattr(torch, self._spec.settings.precision(device.type))  # type: ignore[arg-type]
+        return Parts(read_card(self._spec.model, "model.path"), dtype, device)
+
+    def prepare(self, fields: Fields, device: torch.device) -> Fields:
+        self._recorder = self._recorder or Recorder(self.parts(device))
+        return self._recorder.prepare(fields)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return [*self._flow.text.blocks, *self._flow.generator.blocks]
+
+    def compile_blocks(self) -> None:
+        self._flow.text.compile()
+        self._flow.generator.compile()
+
+    def checkpoint_activations(self) -> None:
+        for block in self._flow.generator.blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+    def read_weight(self, name: str, rows: slice) -> Tensor:
+        return self.stored.read(name, rows)
+
+    def save_assets(self, folder: Path) -> None:
+        (folder := folder / self._spec.model.part).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._folder / "config.json", folder / "config.json")
+
+    def forward(self, micro: MicroBatch, query: FlowQuery) -> tuple[Tensor, FlowQuery]:
+        """The velocity, and what it answers."""
+        velocity = self._flow(query)
+        # Add nothing times the layers of every modality: then all ranks reduce the same gradients.
+        outer = (p for name, p in self.library.named_parameters() if not name.startswith("layers."))
+        if torch.is_grad_enabled() and (
+            firsts := [p.flatten()[0] for p in outer if p.requires_grad]
+        ):
+            velocity = velocity + 0 * torch.stack(firsts).sum()
+        return velocity, query
+
+    def idle_pass(self, tokens: int, device: torch.device) -> Tensor:
+        config, length = self.library.config, max(tokens // 2, 2)
+        shape = (
+            config.latent_channel,
+            1,
+            config.latent_patch_size,
+            config.latent_patch_size * length,
+        )
+        track = Track("vision", torch.zeros(shape, device=device), (True,), 24.0)
+        row = FlowRow((0,) * (length + 1), (track,))
+        query = FlowQuery([row], track.clean.flatten(), torch.ones(1, device=device))
+        return self(MicroBatch([], [], device), query)[0].sum() * 0

@@ -1,0 +1,147 @@
+"""One engine of a flow model: prompts in, groups of pictures or videos out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cosmos_ray.cluster.group import Member
+from cosmos_ray.config.base import Device
+from cosmos_ray.config.generator import FlowSampling
+from cosmos_ray.engines import flow_schedule
+from cosmos_ray.engines.base import require_complete
+from cosmos_ray.engines.flow import FlowJob, Guide, sample
+from cosmos_ray.errors import RunError
+from cosmos_ray.models import build_model
+from cosmos_ray.models.cosmos3.codecs import VideoCodec, as_frames
+from cosmos_ray.models.cosmos3.fast import FastFlow
+from cosmos_ray.models.cosmos3.fitting import covering
+from cosmos_ray.models.cosmos3.trainable import Cosmos3Generator
+from cosmos_ray.models.source import model_folder
+from cosmos_ray.models.tuning import Tuning
+from cosmos_ray.parallel.sharding import load_shards
+from cosmos_ray.parallel.world import World, claim_device
+from cosmos_ray.protocols.batch import Batch, Fields, Handle, Payload, Row, Transcript
+from cosmos_ray.protocols.flow import FlowRow
+from cosmos_ray.protocols.roles import FlowOrder, FlowRolloutSpec, TrainerSpec
+from cosmos_ray.protocols.seeds import seed_for
+
+SHOWN_SIDE, SHOWN_FRAMES = 256, 16
+
+
+class FlowRolloutWorker:
+    """It reads the frozen weights itself, and is sent the trained ones, an adapter's unmerged."""
+
+    def __init__(
+        self, member: Member, spec: FlowRolloutSpec, source: TrainerSpec, device: Device
+    ) -> None:
+        self._member, self._settings = member, spec.settings
+        self._device = place = claim_device(device, spec.settings.threads, member.on_node)
+        model = build_model(model_folder(source.model), source)
+        assert isinstance(model, Cosmos3Generator)
+        tuning, self.library = Tuning(model, source), model.library
+        self.library.requires_grad_(False)
+        for parameter in self.library.parameters():
+            parameter.data = parameter.data.to(getattr(torch, source.settings.precision(device)))
+        offload = spec.settings.offload
+        home = place if offload == "none" else torch.device("cpu")
+        load_shards(self.library, World(0, 1, home), tuning.initial)
+        self._flow = FastFlow(self.library, place, source.settings.compile, True, offload)
+        parts = model.parts(place)
+        self._card, self._codec = parts.card, VideoCodec(parts.vae)
+        self._trained, self._missing = set(tuning.rates), set(tuning.rates)
+        self._version = 0
+
+    @torch.no_grad()
+    def sample(self, prompts: Batch, order: FlowOrder) -> tuple[Batch, Payload]:
+        """This rank's run of all the samples, which may begin and end inside a group."""
+        require_complete(self._missing)
+        rank, size = self._member.rank, self._member.size
+        every = [
+            replace(row, id=seed_for(row.group, at), member=at, version=self._version, engine=rank)
+            for row in prompts.rows
+            for at in range(order.group_size)
+        ]
+        rows = every[len(every) * rank // size : len(every) * (rank + 1) // size]
+        groups = {row.group for row in rows}
+        asked = prompts.fetch([row for row in prompts.rows if row.group in groups])
+        payload: Payload = {}
+        for batch in _batches(rows, self._settings.batch_tokens):
+            jobs = [
+                self._job(asked[row.group], order.sampling, seed_for(order.seed, row.id))
+                for row in batch
+            ]
+            self._flow.read_only([row for job in jobs for row in job.rows])
+            for row, latents in zip(batch, sample(self._flow, jobs), strict=True):
+                payload[row.id] = self._finished(asked[row.group], latents)
+        if self._device.type == "cuda":  # the trainer's turn
+            self._flow.read_only([])
+            torch.cuda.empty_cache()
+        shown = [_transcript(payload[row.id]) for row in order.showing(every) if row.id in payload]
+        return Batch(tuple(rows), transcripts=tuple(shown)), payload
+
+    def begin_sync(self) -> None:
+        self._missing = set(self._trained)
+
+    @torch.no_grad()
+    def load_bucket(self, handle: Handle) -> None:
+        (fields,) = handle.get().values()
+        for name, tensor in fields["bucket"].tensors():
+            self.library.get_parameter(name).copy_(tensor)
+            self._missing.remove(name)
+        if self._device.type == "cuda":  # the trainer is about to refill the bucket
+            torch.cuda.synchronize()
+
+    def end_sync(self, version: int) -> None:
+        require_complete(self._missing)
+        self._version = version
+
+    def close(self) -> None:
+        self.begin_sync()
+
+    def _job(self, fields: Fields, sampling: FlowSampling, seed: int) -> FlowJob:
+        card, shift = self._card, sampling.shift or fields["shift"]
+        tracks = [
+            r.track(torch.tensor(r.latents, device=self._device)) for r in fields["recordings"]
+        ]
+        row, native = (
+            FlowRow(fields["text"], tuple(tracks)),
+            card.pipeline.get("use_native_flow_schedule"),
+        )
+        schedule = (
+            flow_schedule.distilled(card.scheduler, card.sigmas)
+            if card.sigmas
+            else flow_schedule.unipc(card.scheduler, sampling.num_steps, shift, bool(native))
+        )
+        guide = Guide(replace(row, text=fields["no_text"]), sampling.guidance)
+        return FlowJob(row, schedule, torch.Generator().manual_seed(seed), (guide,))
+
+    def _finished(self, fields: Fields, latents: Sequence[torch.Tensor]) -> Fields:
+        if not all(each.isfinite().all() for each in latents):
+            raise RunError("The model sampled NaN or infinity. Lower rl.optimizer.lr.")
+        pairs = zip(fields["recordings"], latents, strict=True)
+        made = tuple(replace(asked, latents=own.cpu().numpy()) for asked, own in pairs)
+        frames = as_frames(self._codec.decode(latents[0]))
+        return fields | {"recordings": made, "frames": frames, "fps": made[0].fps}
+
+
+def _batches(rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    for row in rows:
+        if batch and sum(each.cost for each in batch) + row.cost > budget:
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _transcript(fields: Fields) -> Transcript:
+    frames = fields["frames"]
+    frames = frames[:: math.ceil(len(frames) / SHOWN_FRAMES)]
+    scale = min(SHOWN_SIDE / max(frames.shape[1:3]), 1)
+    height, width = (max(round(side * scale), 1) for side in frames.shape[1:3])
+    small = np.ascontiguousarray(covering(frames, width, height))
+    return Transcript(fields["prompt"], "", None, math.nan, small)

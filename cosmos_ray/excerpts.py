@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import av
 import numpy as np
 import xxhash
 
@@ -61,10 +60,7 @@ class Reel:
             yield self._picture
             return
         with media.opened(self._part, self._origin) as file:
-            convert = av.video.reformatter.VideoReformatter().reformat
-            for frame in media.frames_at(file, self._stamps, indices):
-                rgb = convert(frame, format="rgb24", interpolation=video.EXACT)
-                yield np.ascontiguousarray(np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)))
+            yield from video.upright(media.frames_at(file, self._stamps, indices))
 
     def sound(self, start: float, rate: int, channels: int, samples: int) -> np.ndarray:
         """float32 [channels, samples] from that second on, and zero where the file has none."""

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -20,7 +20,7 @@ MAX_DECODED_BYTES = 2**34  # of the frames kept, as RGB: 6,213 frames of 1280 x 
 _BT709, _LIMITED_RANGE = 1, 1  # in FFmpeg's numbering
 # Without these, FFmpeg's quick conversions shift colours by a few levels.
 _FLAGS = av.video.reformatter.Interpolation
-EXACT = _FLAGS.BILINEAR | _FLAGS.ACCURATE_RND | _FLAGS.FULL_CHR_H_INT
+_EXACT = _FLAGS.BILINEAR | _FLAGS.ACCURATE_RND | _FLAGS.FULL_CHR_H_INT
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,14 @@ def require_whole(video: Any, stream: Any) -> None:
         raise ValueError("it is cut short. Copy it again")
 
 
+def upright(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Decoded frames as bytes [H, W, 3], each at its own size."""
+    convert = av.video.reformatter.VideoReformatter().reformat
+    for frame in frames:
+        rgb = convert(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
+        yield np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90)))
+
+
 def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
     """Only the frames that stay are converted, all to the size of the first."""
     kept: deque[Any] = deque(maxlen=limit)
@@ -148,7 +156,7 @@ def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
     stack = np.empty((len(kept), *sides, 3), np.uint8)
     convert = av.video.reformatter.VideoReformatter().reformat
     for place in stack:
-        rgb = convert(kept.popleft(), width, height, "rgb24", interpolation=EXACT)
+        rgb = convert(kept.popleft(), width, height, "rgb24", interpolation=_EXACT)
         place[:] = np.rot90(rgb.to_ndarray(), turns)
     return stack
 
@@ -177,7 +185,7 @@ def _picture_packets(stream: Any, frames: np.ndarray) -> Iterator[Any]:
             format="yuv420p",
             dst_colorspace="ITU709",
             dst_color_range="MPEG",
-            interpolation=EXACT,
+            interpolation=_EXACT,
         )
         frame.pts = index
         yield from stream.encode(frame)

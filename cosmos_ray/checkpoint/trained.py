@@ -40,10 +40,10 @@ class TrainedModel:
             for key, entry in entries.items()
             if key.startswith(_PREFIX)
         }
-        self.has_ema = any(key.startswith(f"{EMA}.") for key in entries)
-        if weights == EMA and not self.has_ema:
+        has_ema = any(key.startswith(f"{EMA}.") for key in entries)
+        if weights == EMA and not has_ema:
             raise UserError("--weights ema: the run kept no EMA. That needs rl.ema.enabled=true.")
-        self.weights = weights or (EMA if self.has_ema else LIVE)
+        self.weights = weights or (EMA if has_ema else LIVE)
         averaged = {name: f"{EMA}.{name}" for name in self._entries if self.weights == EMA}
         self._keys = {name: _PREFIX + name for name in self._entries}
         self._keys |= {name: key for name, key in averaged.items() if key in entries}

@@ -15,9 +15,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.checkpoint.tensors import TensorReader, load_tensors
 from cosmos_ray.config.upstream_names import diffusers_name
 from cosmos_ray.errors import UserError
+from cosmos_ray.models.patterns import matches
 from cosmos_ray.models.source import WEIGHT_INDEX, shard_names
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place
@@ -138,7 +140,7 @@ class Conversion:
         self.remarks: list[str] = []
         has, wanted = network.shapes, _shapes_of(config)
         differing = [name for name, shape in wanted.items() if has.get(name) != shape]
-        self._fresh = [name for name in differing if any(p in f"^{name}" for p in reinit)]
+        self._fresh = [name for name in differing if matches(reinit, name)]
         if self._fresh:
             self.remarks.append(f"not read, but in model.reinit: {first_and_more(self._fresh)}")
         for kind, start in _OPTIONAL.items():
@@ -163,13 +165,7 @@ class Conversion:
 
     def write(self, folder: Path, progress: Progress) -> dict[str, str]:
         """Returns each tensor's file."""
-        shards: list[list[str]] = []
-        room = 0
-        for name, shape in self._shapes.items():
-            if (room := room - math.prod(shape)) < 0:
-                shards.append([])
-                room = SHARD_VALUES - math.prod(shape)
-            shards[-1].append(name)
+        shards = list(runs_within(SHARD_VALUES, self._shapes, lambda n: math.prod(self._shapes[n])))
         file_of: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             progress.doing(f"converting {self._network.folder}: file {number} of {len(shards)}")

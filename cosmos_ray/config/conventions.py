@@ -10,6 +10,7 @@ from cosmos_ray.config.sizes import Tier
 
 POLICY_FILE = "cosmos_ray_policy.json"
 COMPLETE = {"preset": "none"}  # in that file: it has every convention, and builds on nothing
+STATISTICS = {"action_offset", "action_scale"}
 VIEWS = ("ego", "third_person", "wrist", "concat", "top_down_2d", "video_game")
 
 

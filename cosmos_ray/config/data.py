@@ -67,6 +67,10 @@ class DataSettings(DataSource):
         """The settings of each source, as if it were the only one."""
         return [self.model_copy(update=entry.overrides()) for entry in self.mixture] or [self]
 
+    def source_keys(self) -> list[str]:
+        """What messages call each source."""
+        return [f"data.mixture.{at}" for at in range(len(self.mixture))] or ["data"]
+
     @model_validator(mode="before")
     @classmethod
     def _mixture_needs_no_path(cls, values: Any) -> Any:

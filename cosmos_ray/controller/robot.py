@@ -7,6 +7,7 @@ from typing import Any
 from cosmos_ray.config.conventions import (
     COMPLETE,
     POLICY_FILE,
+    STATISTICS,
     Conventions,
     preset_in,
     preset_values,
@@ -27,7 +28,6 @@ from cosmos_ray.models.cosmos3.embodiments import ARM, EMBODIMENTS_FILE, PUBLISH
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import locate
 
-_NUMBERS = {"action_offset", "action_scale"}
 _MEANING = {"action_space", "gripper", "action_normalization", "raw_action_dim", "fps"}
 _OF_THE_SPACE = {"raw_action_dim", "state_keys"}
 _LARGE_STATE = 10  # normalised actions are around 1
@@ -41,15 +41,14 @@ def with_conventions(recipe: Recipe, progress: Progress) -> Recipe:
     card = read_card(recipe.model, "model.path")
     if not card.transformer.get("action_gen"):
         raise UserError(f"data.robot: {card.source.path} has no action layers.")
-    sources = recipe.data.sources()
-    keys = [f"data.mixture.{at}" for at in range(len(recipe.data.mixture))] or ["data"]
+    sources, keys = recipe.data.sources(), recipe.data.source_keys()
     folders = [Folder(find(source, key)) for source, key in zip(sources, keys, strict=True)]
     preset, before = _starting_point(recipe, robot, card, folders[0], progress)
     usual = preset_values(preset, card.is_edge, robot.action_space)
     if before:
         stale = set() if robot.action_space in (None, before.action_space) else _OF_THE_SPACE
         usual = {key: usual[key] for key in stale & usual.keys()}
-        usual |= before.model_dump(include={*RobotData.model_fields} - _NUMBERS - stale)
+        usual |= before.model_dump(include={*RobotData.model_fields} - STATISTICS - stale)
         usual["action_stats_path"] = None
     values = fitted(robot, usual, preset == "droid", folders[0])
     values["domain_name"] = str(values.get("domain_name") or _name_in(folders[0])).strip().lower()
@@ -185,7 +184,7 @@ def _with_kept_statistics(
         progress.say(f"data.robot: not keeping the statistics of model.path: {reason}")
         return rules
     progress.say("data.robot: keeping the statistics of model.path")
-    return rules.model_copy(update=before.model_dump(include=_NUMBERS))
+    return rules.model_copy(update=before.model_dump(include=STATISTICS))
 
 
 def _name_in(folder: Folder) -> str:

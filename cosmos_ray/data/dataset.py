@@ -93,8 +93,7 @@ def _read_sources(settings: DataSettings, store: Spool) -> list[Source]:
     store.progress.doing("finding the data")
     if settings.mixture and settings.path:
         store.progress.say(f"data.mixture takes the place of data.path={settings.path}")
-    keys = [f"data.mixture.{at}" for at in range(len(settings.mixture))] or ["data"]
-    each = list(zip(settings.sources(), keys, strict=True))
+    each = list(zip(settings.sources(), settings.source_keys(), strict=True))
     # All of them, before the slow part.
     files = [training_files(source, key, store.progress.say) for source, key in each]
     return [store.read(own, source, key) for own, (source, key) in zip(files, each, strict=True)]

@@ -15,7 +15,7 @@ from cosmos_ray.config.training import AdapterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.adapter_files import CONFIG, WEIGHTS, honoured_options
 from cosmos_ray.models.library import linear_layers
-from cosmos_ray.models.patterns import matching
+from cosmos_ray.models.patterns import matches, matching
 from cosmos_ray.models.source import read_json
 from cosmos_ray.protocols.seeds import seed_for
 
@@ -48,11 +48,7 @@ class Adapter:
         linear = linear_layers(library, usual=not settings.targets)
         if settings.targets:
             linear = matching(settings.targets, linear, "rl.adapters.targets", "linear layer")
-        if not (
-            linear := [
-                name for name in linear if not any(key in f"^{name}.weight" for key in frozen)
-            ]
-        ):
+        if not (linear := [name for name in linear if not matches(frozen, f"{name}.weight")]):
             raise UserError("rl.optimizer.freeze_keys leaves no layer for the adapter.")
         options = {"r": settings.rank, "lora_alpha": settings.alpha or 2 * settings.rank}
         options |= {"use_dora": settings.dora, "use_rslora": settings.rslora}

@@ -8,16 +8,21 @@ from cosmos_ray.errors import UserError
 MAX_LISTED = 10
 
 
+def matches(patterns: Iterable[str], name: str) -> bool:
+    """Whether the name contains a pattern, or begins so after `^`."""
+    return any(pattern in f"^{name}" for pattern in patterns)
+
+
 def matching(patterns: Iterable[str], names: Collection[str], key: str, kind: str) -> list[str]:
-    """Names that contain a pattern, or begin so after `^`. To match nothing is an error."""
+    """The names that match. A pattern that matches nothing is an error."""
     for pattern in patterns:
-        if not any(pattern in f"^{name}" for name in names):
+        if not any(matches([pattern], name) for name in names):
             parts = {part for name in names for part in name.split(".") if not part.isdigit()}
             raise UserError(
                 f"{key}: {pattern!r} is in the name of no {kind}. Those names, such as "
                 f"{min(names, default='none')}, are made of {', '.join(sorted(parts))}."
             )
-    return [name for name in names if any(pattern in f"^{name}" for pattern in patterns)]
+    return [name for name in names if matches(patterns, name)]
 
 
 def summarize(chosen: Collection[str], others: Collection[str]) -> str:

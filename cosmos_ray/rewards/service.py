@@ -5,7 +5,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -25,6 +25,7 @@ from pydantic_core import to_json
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.errors import UserError
@@ -94,9 +95,8 @@ class RewardService(Scorer):
         deadline, scores = time.monotonic() + self._timeout_s, []
         url, headers = self._args.url, {"Content-Type": "application/json"}
         expected = 'It must reply {"scores": [...]}, with a number or null for each item.'
-        for batch in _batches(
-            (item for group in groups for item in _items(group)), self.batch_size
-        ):
+        items = (item for group in groups for item in _items(group))
+        for batch in runs_within(MAX_FRAME_BYTES, items, _frame_bytes, self.batch_size):
             request = {"items": batch, "step": groups[0].step, "max_steps": groups[0].max_steps}
             body = to_json(request, bytes_mode="base64", inf_nan_mode="null", fallback=str)
             part = self._parse(
@@ -204,17 +204,8 @@ def _as_png(frame: np.ndarray) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _batches(items: Iterable[dict[str, Any]], size: int) -> Iterator[list[dict[str, Any]]]:
-    batch, held = list[dict[str, Any]](), 0
-    for item in items:
-        length = sum(map(len, item.get("frames", ())))
-        if batch and (len(batch) == size or held + length > MAX_FRAME_BYTES):
-            yield batch
-            batch, held = [], 0
-        batch.append(item)
-        held += length
-    if batch:
-        yield batch
+def _frame_bytes(item: dict[str, Any]) -> int:
+    return sum(map(len, item.get("frames", ())))
 
 
 def _read_limited(response: requests.Response) -> bytes:

@@ -1,12 +1,13 @@
 """One engine of a flow model: prompts in, groups of pictures or videos out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.generator import FlowSampling
@@ -23,7 +24,7 @@ from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.sharding import load_shards
 from cosmos_ray.parallel.world import World, claim_device
-from cosmos_ray.protocols.batch import Batch, Fields, Handle, Payload, Row, Transcript
+from cosmos_ray.protocols.batch import Batch, Fields, Handle, Payload, Transcript
 from cosmos_ray.protocols.flow import FlowRow
 from cosmos_ray.protocols.roles import FlowOrder, FlowRolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
@@ -68,7 +69,7 @@ class FlowRolloutWorker:
         groups = {row.group for row in rows}
         asked = prompts.fetch([row for row in prompts.rows if row.group in groups])
         payload: Payload = {}
-        for batch in _batches(rows, self._settings.batch_tokens):
+        for batch in runs_within(self._settings.batch_tokens, rows, lambda row: row.cost):
             jobs = [
                 self._job(asked[row.group], order.sampling, seed_for(order.seed, row.id))
                 for row in batch
@@ -125,17 +126,6 @@ class FlowRolloutWorker:
         made = tuple(replace(asked, latents=own.cpu().numpy()) for asked, own in pairs)
         frames = as_frames(self._codec.decode(latents[0]))
         return fields | {"recordings": made, "frames": frames, "fps": made[0].fps}
-
-
-def _batches(rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    for row in rows:
-        if batch and sum(each.cost for each in batch) + row.cost > budget:
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
 
 
 def _transcript(fields: Fields) -> Transcript:

@@ -1,10 +1,11 @@
 """Scores whole groups of samples with a weighted sum of functions, under a time limit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.sampling import RewardTerm
 from cosmos_ray.errors import UserError
@@ -73,7 +74,7 @@ class RewardWorker:
     def _score_all(self, process: RewardProcess, groups: _Groups, step: int) -> None:
         # After one bundle has run out of time, the others would probably waste theirs too.
         bundling = True
-        for bundle in _bundles(groups, process.batch_size):
+        for bundle in runs_within(process.batch_size, groups, len):
             if bundling and len(bundle) > 1:
                 if self._try(process, bundle, step):
                     continue
@@ -126,18 +127,6 @@ def _by_process(terms: Sequence[RewardTerm]) -> list[list[RewardTerm]]:
     functions = [term for term in terms if term.function not in BATCHED]
     batched = [[term] for term in terms if term.function in BATCHED]
     return [functions, *batched] if functions else batched
-
-
-def _bundles(groups: _Groups, size: int) -> Iterator[_Groups]:
-    """Runs of whole groups with at most `size` completions, or one larger group."""
-    bundle: list[Sequence[_Tally]] = []
-    for group in groups:
-        if bundle and sum(map(len, bundle)) + len(group) > size:
-            yield bundle
-            bundle = []
-        bundle.append(group)
-    if bundle:
-        yield bundle
 
 
 def _combine(tally: _Tally) -> Scored:

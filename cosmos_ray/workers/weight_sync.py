@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.models.tuning import Tuning, plain_name
 from cosmos_ray.parallel.sharding import weights_of, whole
 
@@ -43,17 +44,10 @@ class WeightSender:
         finish: Callable[[str, Tensor], Tensor] = lambda name, weight: weight,
     ) -> None:
         self._weights, self._dtype, self._device, self._finish = weights, dtype, device, finish
-        self._buckets: list[list[str]] = []
-        sizes: list[int] = []
-        for name, tensor in weights.items():
-            size = tensor.numel() * dtype.itemsize
-            if not sizes or sizes[-1] + size > BUCKET_BYTES:
-                self._buckets.append([])
-                sizes.append(0)
-            self._buckets[-1].append(name)
-            sizes[-1] += size
-        self._sizes = sizes
-        self._buffer = torch.empty(max(sizes), dtype=torch.uint8, device=device)
+        sizes = {name: tensor.numel() * dtype.itemsize for name, tensor in weights.items()}
+        self._buckets = list(runs_within(BUCKET_BYTES, sizes, sizes.__getitem__))
+        self._sizes = [sum(sizes[name] for name in bucket) for bucket in self._buckets]
+        self._buffer = torch.empty(max(self._sizes), dtype=torch.uint8, device=device)
 
     @classmethod
     def merging(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.inference import memory
 from cosmos_ray.inference.batch.jobs import Job, Setup, Shift, Tower
 from cosmos_ray.plugins import user_folders
@@ -10,18 +11,15 @@ _BATCH = {"reasoner": 64, "generator": 1}
 
 
 def batches_for(tower: Tower, jobs: Sequence[Job], setup: Setup) -> list[list[Job]]:
-    settings, batches, tokens = setup.settings, list[list[Job]](), 0
+    settings = setup.settings
     upsamples = tower == "reasoner" and not settings.upsampler.endpoint_url
     limit = settings.max_model_len if tower == "generator" else None
-    for job in (j for j in jobs if j.tower == tower or (upsamples and j.awaits_upsampling)):
-        own = memory.load_of([job.sample]).tokens if limit else 0
-        full = batches and len(batches[-1]) == (settings.max_num_seqs or _BATCH[tower])
-        if not batches or full or (limit and tokens + own > limit):
-            batches.append([])
-            tokens = 0
-        batches[-1].append(job)
-        tokens += own
-    return batches
+    own = (job for job in jobs if job.tower == tower or (upsamples and job.awaits_upsampling))
+
+    def tokens(job: Job) -> int:
+        return memory.load_of([job.sample]).tokens if limit else 0
+
+    return list(runs_within(limit or 0, own, tokens, settings.max_num_seqs or _BATCH[tower]))
 
 
 def loads_of(batches: Sequence[list[Job]]) -> tuple[memory.Load, ...]:

@@ -10,6 +10,7 @@ from cosmos_ray.config.conventions import (
     COMPLETE,
     POLICY_FILE,
     PRESETS,
+    STATISTICS,
     Conventions,
     preset_in,
     preset_values,
@@ -29,7 +30,6 @@ _UPSTREAM_KEYS = {
     "conditioning_fps": "fps",
     "domain_name": "domain_name",
 }
-_NUMBERS = {"action_offset", "action_scale"}
 
 
 def conventions_of(
@@ -106,11 +106,11 @@ def _anchored(values: dict[str, Any], folder: Place) -> dict[str, Any]:
 
 def _over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Statistics come as a file or as numbers, and the later form replaces the other."""
-    gone = {"action_stats_path"} if later.keys() & _NUMBERS else set()
+    gone = {"action_stats_path"} if later.keys() & STATISTICS else set()
     was, now = method_in(earlier), method_in(later)
     if "action_stats_path" in later or now not in ("auto", was):
-        gone |= _NUMBERS
-    if was == "none" and later.keys() & {"action_stats_path", *_NUMBERS}:
+        gone |= STATISTICS
+    if was == "none" and later.keys() & {"action_stats_path", *STATISTICS}:
         gone.add("action_normalization")
     return {key: value for key, value in earlier.items() if key not in gone} | later
 

@@ -155,15 +155,21 @@ def read_card(source: ModelSource, key: str = KEY) -> Card:
     )
 
 
-def fetch_part(card: Card, part: str) -> Path:
-    """The checkpoint's local folder, once it has this part's weights."""
+def part_weights(card: Card, part: str) -> tuple[Path, list[str]]:
+    """The checkpoint's local folder, and the names of this part's weights. Some may be missing."""
     index, source = f"{part}/{DIFFUSERS_WEIGHTS}.index.json", card.source
     folder = model_files(source, [index, f"{part}/config.json"], card.key)
     names = shard_names(folder / index) if (folder / index).is_file() else [DIFFUSERS_WEIGHTS]
     model_files(source, [f"{part}/{name}" for name in names], card.key)
+    return folder, names
+
+
+def fetch_part(card: Card, part: str) -> Path:
+    """The checkpoint's local folder, once it has this part's weights."""
+    folder, names = part_weights(card, part)
     if missing := [name for name in names if not (folder / part / name).is_file()]:
         raise UserError(
-            f"{card.key}: {source.path} has no {part}/{missing[0]}. Weights are read only "
+            f"{card.key}: {card.source.path} has no {part}/{missing[0]}. Weights are read only "
             "from safetensors of that name, without a variant such as .fp16."
         )
     return folder

@@ -11,8 +11,8 @@ import safetensors.numpy
 import xxhash
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.cosmos3.card import Card
-from cosmos_ray.models.source import DIFFUSERS_WEIGHTS, model_files, sampled_digest, shard_names
+from cosmos_ray.models.cosmos3.card import Card, part_weights
+from cosmos_ray.models.source import sampled_digest
 from cosmos_ray.protocols.flow import Recording
 from cosmos_ray.storage import locate
 
@@ -32,15 +32,12 @@ class LatentCache:
 
     @cached_property
     def _codecs(self) -> str:
-        source, key, names = self._card.source, self._card.key, []
+        files: list[Path] = []
         for part in self._parts:
-            index = f"{part}/{DIFFUSERS_WEIGHTS}.index.json"
-            file = model_files(source, [index], key) / index
-            shards = shard_names(file) if file.is_file() else [DIFFUSERS_WEIGHTS]
-            names += [f"{part}/{name}" for name in shards]
-        folder = model_files(source, names, key)
+            folder, names = part_weights(self._card, part)
+            files += [folder / part / name for name in names]
         config = {name: value for name, value in self._card.vae.items() if name[0] != "_"}
-        weights = sampled_digest([folder / name for name in names if (folder / name).is_file()])
+        weights = sampled_digest([file for file in files if file.is_file()])
         return json.dumps(config, sort_keys=True) + weights
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-import av
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -49,20 +48,23 @@ class Stretch:
 
 
 def _filmed(camera: dict[str, Any], frames: range, origin: str) -> Iterator[np.ndarray]:
-    """By seeking, since one file may hold hours of episodes."""
     with media.opened(camera | {"type": "video"}, origin) as file, media.container(file) as source:
-        stream = media.picture_stream(source)
-        slack = 0.5 * min(camera["period"], 1 / media.frame_rate(stream))
-        times = [camera["time"] + at * camera["period"] for at in frames]
-        begins = float((stream.start_time or 0) * stream.time_base)
-        source.seek(int((begins + times[0]) / stream.time_base), stream=stream)
-        decoded, convert = source.decode(stream), av.video.reformatter.VideoReformatter().reformat
-        for time in times:
-            frame = next((each for each in decoded if each.time - begins > time - slack), None)
-            if frame is None or frame.time - begins > time + slack:
-                raise ValueError(f"it has no frame at {time:.3f} s")
-            rgb = convert(frame, format="rgb24", interpolation=video.EXACT).to_ndarray()
-            yield np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90)))
+        yield from video.upright(_sought(source, camera, frames))
+
+
+def _sought(source: Any, camera: dict[str, Any], frames: range) -> Iterator[Any]:
+    """By seeking, since one file may hold hours of episodes."""
+    stream = media.picture_stream(source)
+    slack = 0.5 * min(camera["period"], 1 / media.frame_rate(stream))
+    times = [camera["time"] + at * camera["period"] for at in frames]
+    begins = float((stream.start_time or 0) * stream.time_base)
+    source.seek(int((begins + times[0]) / stream.time_base), stream=stream)
+    decoded = source.decode(stream)
+    for time in times:
+        frame = next((each for each in decoded if each.time - begins > time - slack), None)
+        if frame is None or frame.time - begins > time + slack:
+            raise ValueError(f"it has no frame at {time:.3f} s")
+        yield frame
 
 
 def _stored(camera: dict[str, Any], frames: range, origin: str) -> Iterator[np.ndarray]:

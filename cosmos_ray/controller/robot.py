@@ -25,6 +25,7 @@ from cosmos_ray.inference.policies.conventions import conventions_of, validated
 from cosmos_ray.inference.policies.statistics import with_statistics
 from cosmos_ray.models.cosmos3.card import Card, read_card
 from cosmos_ray.models.cosmos3.embodiments import ARM, EMBODIMENTS_FILE, PUBLISHED, Embodiment
+from cosmos_ray.models.patterns import matches
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import locate
 
@@ -177,7 +178,7 @@ def _with_kept_statistics(
     reasons = {
         "the recipe has its own": rules.action_scale,
         "data.robot.keep_statistics is false": not robot.keep_statistics,
-        "its action layers start afresh": any(p in n for p in patterns for n in _ACTION_LAYERS),
+        "its action layers start afresh": any(matches(patterns, name) for name in _ACTION_LAYERS),
         f"this run has another {' and '.join(changed)}": changed,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):

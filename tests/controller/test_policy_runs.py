@@ -176,6 +176,8 @@ def test_a_policy_resumes_to_the_same_bits_and_hands_its_statistics_on(tmp_path,
     assert stored(train(recipe, *further, f"job.output_dir={tmp_path}/a").output_dir) == stored(
         whole
     )
+    renewed = train(recipe, *further, "model.reinit=[^action_proj]", f"job.output_dir={tmp_path}/c")
+    assert stored(renewed.output_dir)["action_scale"] != stored(run)["action_scale"]
     further += ["data.robot.keep_statistics=false", f"job.output_dir={tmp_path}/b"]
     assert stored(train(recipe, *further).output_dir)["action_scale"] != stored(run)["action_scale"]
 

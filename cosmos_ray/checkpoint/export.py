@@ -17,8 +17,8 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import MODULAR_INDEX
 from cosmos_ray.models.source import PIPELINE_INDEX, read_json, single_file
 from cosmos_ray.protocols.roles import EMA, LIVE
-from cosmos_ray.storage import Place, files_in, names_in, remove_tree, write_atomically
-from cosmos_ray.storage.copies import cache_for, copy_out, move_in
+from cosmos_ray.storage import Place, names_in, remove_tree, write_atomically
+from cosmos_ray.storage.copies import copy_out, drafted
 
 _INDEXES = (PIPELINE_INDEX, MODULAR_INDEX)
 _EARLIER = (EXPORT_RECORD, "config.json", "model*.safetensors*", "adapter_*", *_INDEXES)
@@ -42,24 +42,18 @@ def export(
     own = checkpoint.folder.parent.parent / origin.path.rpartition("/")[2]
     if own.name.startswith(START_PREFIX) and own.is_dir():  # it moves with its run
         origin = replace(origin, path=str(own))
-    draft = target / ".draft" if isinstance(target, Path) else cache_for("drafts", target)
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
+    with drafted(target) as draft:
         copy_out(source / "assets", draft)
         model = TrainedModel(source, draft / origin.part, origin, base, weights)
         if (form or origin.export) == "adapter":
             _write_adapter(model, origin, draft, precision or "float32")
         else:
             _write_model(model, origin, draft, precision or checkpoint.manifest.precision)
-        # The record comes last, so an export without one is known to be incomplete.
         _remove_earlier(target, origin)
-        for name in files_in(draft):
-            move_in(draft / name, target / name)
-        record = {"step": checkpoint.manifest.step, "weights": model.weights}
-        write_atomically(target / EXPORT_RECORD, json.dumps(record))
-        return _WHICH[model.weights] * bool(origin.part)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    # The record comes last, so an export without one is known to be incomplete.
+    record = {"step": checkpoint.manifest.step, "weights": model.weights}
+    write_atomically(target / EXPORT_RECORD, json.dumps(record))
+    return _WHICH[model.weights] * bool(origin.part)
 
 
 def _remove_earlier(target: Place, origin: Origin) -> None:

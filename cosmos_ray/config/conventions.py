@@ -21,6 +21,8 @@ def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
 
 
 Seed = Annotated[int, Field(ge=0, le=2**62)]
+Steps = Annotated[int, Field(ge=1, le=1000)]
+Guidance = Annotated[float, Field(ge=0, le=7)]
 Interval = Annotated[tuple[float, float], AfterValidator(_ordered)]
 View = Annotated[str, one_of(*(f"{view}_view" for view in VIEWS))]
 Keys = Annotated[tuple[Text, ...], listed()]
@@ -52,8 +54,8 @@ class Conventions(Section):
     action_offset: tuple[float, ...] = ()  # action = offset + scale * the model's number
     action_scale: tuple[float, ...] = ()
 
-    num_steps: Annotated[int, Field(ge=1, le=1000)] = 30
-    guidance: Annotated[float, Field(ge=0, le=7)] = 1.0
+    num_steps: Steps = 30
+    guidance: Guidance = 1.0
     guidance_interval: Interval | None = None
     shift: Annotated[float, Field(gt=0, le=1000)] = 5.0
     seed: Seed = 0

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from cosmos_ray.config.base import GroupSettings, Section, Text
 from cosmos_ray.config.clips import SceneData
+from cosmos_ray.config.conventions import Guidance, Steps
 from cosmos_ray.config.sections import (
     LoopSettings,
     MediaSettings,
@@ -16,8 +17,6 @@ from cosmos_ray.config.sections import (
 from cosmos_ray.config.training import Patterns
 
 Law = Literal["auto", "logit_normal", "mode", "uniform"]
-Steps = Annotated[int, Field(ge=1, le=1000)]
-Guidance = Annotated[float, Field(ge=0, le=7)]
 
 
 class GeneratorSettings(ModelSettings):

@@ -1,6 +1,5 @@
 """A starting model that has to be made first. It is kept in the run's folder, for every node."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,8 +11,8 @@ from cosmos_ray.controller.model_check import RESOLVED, SKETCH, check_codecs, ex
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import source_of
 from cosmos_ray.progress import Progress
-from cosmos_ray.storage import Place, files_in, locate, remove_tree, write_atomically
-from cosmos_ray.storage.copies import cache_for, move_in
+from cosmos_ray.storage import Place, locate, remove_tree, write_atomically
+from cosmos_ray.storage.copies import drafted
 
 _DONE = ".complete"
 Write = Callable[[Path], None]
@@ -85,15 +84,9 @@ def _remove_unused(start: Place) -> None:
 
 
 def _make(target: Place, write: Write, mark: str) -> None:
-    draft = target / ".draft" if isinstance(target, Path) else cache_for("drafts", target)
-    shutil.rmtree(draft, ignore_errors=True)
     try:
-        draft.mkdir(parents=True)
-        write(draft)
-        for name in files_in(draft):
-            move_in(draft / name, target / name)
+        with drafted(target) as draft:
+            write(draft)
         write_atomically(target / mark, "")
     except OSError as error:
         raise UserError(f"job.output_dir: cannot write {target}: {error}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -76,6 +76,20 @@ def move_in(file: Path, target: Place) -> None:
 
 
 @contextmanager
+def drafted(folder: Place) -> Iterator[Path]:
+    """An empty local folder for large files, which move into `folder` once all are written."""
+    draft = folder / ".draft" if isinstance(folder, Path) else cache_for("drafts", folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for name in files_in(draft):
+            move_in(draft / name, folder / name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
 def staged(folder: Place) -> Iterator[Path]:
     """A local folder for some small files, which are in `folder` afterwards."""
     if isinstance(folder, Path):

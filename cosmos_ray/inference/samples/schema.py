@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, NonNegativeInt
 
 from cosmos_ray.config.base import Section, Text, listed, one_of
-from cosmos_ray.config.conventions import Interval, Seed, View
+from cosmos_ray.config.conventions import Guidance, Interval, Seed, Steps, View
 from cosmos_ray.config.sizes import TIERS, Ratio, Side, Tier
 
 IMAGE_MODES = ("text2image", "image2image")
@@ -83,8 +83,8 @@ class Diffusion(Section):
     negative_prompt: Prompt | None = None
     negative_prompt_file: Text | None = None
     fps: Annotated[int, _between(1, 1000)] | None = None
-    num_steps: Annotated[int, _between(1, 1000)] = 35
-    guidance: Annotated[float, _between(0, 7)] = 6.0
+    num_steps: Steps = 35
+    guidance: Guidance = 6.0
     shift: Annotated[float, Field(gt=0, le=1000)] = 10.0
     guidance_interval: Interval | None = None
     normalize_cfg: bool = False

@@ -31,7 +31,7 @@ class SceneEncoder:
         self.card, self._data, self._seed = read_card(model, "model.path"), data, seed
         self._tokenizer = tokenizer_of(self.card)
         self._stride = int(self.card.vae.get("scale_factor_spatial", 16))
-        self._ids = lru_cache(CACHED_TEXTS)(self._tokenized)
+        self.token_ids = lru_cache(CACHED_TEXTS)(self._tokenized)
 
     def fits(self, example: Example) -> bool:
         """Raises if there is no room for any caption. A clip's own size is not known yet."""
@@ -80,9 +80,6 @@ class SceneEncoder:
         pairs = enumerate(zip(text[::-1], least[::-1], strict=False))
         ending = next(count for count, (ours, theirs) in pairs if ours != theirs)
         return text[: limit - ending] + text[-ending:]
-
-    def token_ids(self, text: str, kind: str) -> tuple[int, ...]:
-        return self._ids(text, kind)
 
     def _tokenized(self, text: str, kind: str) -> tuple[int, ...]:
         if (system := self._data.system_prompt) is None:

@@ -7,8 +7,13 @@ from pathlib import Path
 from cosmos_ray.config.generator import GeneratorSettings
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.source import PIPELINE_INDEX, fingerprint, model_folder, whole_folder
-from cosmos_ray.models.stored import index_weights
+from cosmos_ray.models.source import (
+    PIPELINE_INDEX,
+    fingerprint,
+    index_weights,
+    model_folder,
+    whole_folder,
+)
 from cosmos_ray.protocols.roles import TrainerSpec
 from cosmos_ray.storage import Place
 

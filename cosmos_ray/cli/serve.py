@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import STATE_STATISTICS, STATISTICS, Conventions
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
@@ -31,7 +31,7 @@ _SCALING = {
 }
 _ELSEWHERE = {"limits", "checkpoint_path", "guardrails", "upsampler", "parallelism_preset", "setup"}
 _ELSEWHERE |= {"autoscaling_config", "user_config", "world_size", "policy", "reward", "scoring"}
-_ELSEWHERE |= {"action_offset", "action_scale"}
+_ELSEWHERE |= STATISTICS | STATE_STATISTICS
 _GROUPS: list[tuple[str, str, Any]] = [  # a title, the place of its values, and their fields
     ("server", "app.", AppSettings),
     ("limits", "app.limits.", Limits),

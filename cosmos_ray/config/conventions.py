@@ -11,6 +11,8 @@ from cosmos_ray.config.sizes import Tier
 POLICY_FILE = "cosmos_ray_policy.json"
 COMPLETE = {"preset": "none"}  # in that file: it has every convention, and builds on nothing
 STATISTICS = {"action_offset", "action_scale"}
+STATE_STATISTICS = {"state_offset", "state_scale"}
+COSMOS3 = "cosmos3"
 VIEWS = ("ego", "third_person", "wrist", "concat", "top_down_2d", "video_game")
 
 
@@ -29,13 +31,15 @@ Keys = Annotated[tuple[Text, ...], listed()]
 
 
 class Conventions(Section):
-    family: ImportPath = "cosmos3"
+    family: ImportPath = COSMOS3
+    family_args: dict[str, Any] = {}
     domain_name: Text
     raw_action_dim: PositiveInt
     action_chunk_size: Annotated[int, Field(ge=1, le=1000)] = 16
+    action_steps: PositiveInt | None = None  # that a robot takes before it looks again; unset: all
     fps: PositiveInt = 20
 
-    camera_keys: Keys = Field(("observation/image",), min_length=1)
+    camera_keys: Keys = ("observation/image",)
     image_key: Text | None = None  # of a picture in which the client has joined the cameras
     layout: Literal["row", "first_above"] = "row"
     image_height: Annotated[int, Field(ge=16, le=4096)] = 256
@@ -53,6 +57,10 @@ class Conventions(Section):
     action_stats_path: Text | None = None
     action_offset: tuple[float, ...] = ()  # action = offset + scale * the model's number
     action_scale: tuple[float, ...] = ()
+    # With a width of its own the state has its own statistics too, and is not read as actions.
+    state_dim: PositiveInt | None = None
+    state_offset: tuple[float, ...] = ()
+    state_scale: tuple[float, ...] = ()
 
     num_steps: Steps = 30
     guidance: Guidance = 1.0
@@ -76,12 +84,26 @@ class Conventions(Section):
             raise ValueError(f"camera_keys and state_keys have {twice} twice. Give each its own")
         if {len(self.action_offset), len(self.action_scale)} not in ({0}, {self.raw_action_dim}):
             raise ValueError(f"the statistics must have {self.raw_action_dim} numbers in each list")
+        if {len(self.state_offset), len(self.state_scale)} not in ({0}, {self.state_dim}):
+            raise ValueError("state_offset and state_scale must have state_dim numbers each")
+        if self.state_dim and (self.family == COSMOS3 or self.action_space == "midtrain"):
+            raise ValueError("state_dim cannot be set where the state is read as actions")
+        if not self.camera_keys and (self.family == COSMOS3 or not self.state_keys):
+            raise ValueError("camera_keys is empty, which leaves this policy nothing to go by")
+        if self.executed > self.action_chunk_size:
+            raise ValueError(
+                f"action_steps is over the action_chunk_size, {self.action_chunk_size}"
+            )
         return self
+
+    @property
+    def executed(self) -> int:
+        return self.action_steps or self.action_chunk_size
 
     @property
     def state_width(self) -> int:
         """As a robot tells it. A pose is xyz, xyzw and a gripper."""
-        return 8 if self.action_space == "midtrain" else self.raw_action_dim
+        return self.state_dim or (8 if self.action_space == "midtrain" else self.raw_action_dim)
 
     @property
     def state_rows(self) -> int:

@@ -11,7 +11,7 @@ from cosmos_ray.errors import did_you_mean
 # These only tell `serve` and `generate` what to start from, and may change when a run resumes.
 OF_SAMPLING = {"num_steps", "guidance", "guidance_interval", "shift", "deterministic_seed"}
 OF_THE_CLIENT = {"camera_keys", "image_key", "state_keys"}
-_OF_THE_SERVER = {"family", "seed", "decode_video", "http_400_on_error"}
+_OF_THE_SERVER = {"seed", "decode_video", "http_400_on_error"}
 
 _OPTIONAL: dict[str, Any] = {
     name: (field.rebuild_annotation() | None, None)

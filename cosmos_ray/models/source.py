@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import xxhash
+from safetensors import SafetensorError, safe_open
 
 from cosmos_ray.config.sections import MediaSettings, ModelSource
 from cosmos_ray.config.validate import validate
@@ -173,6 +174,18 @@ def weight_files(folder: Path) -> list[Path]:
         if not file.is_file():
             raise UserError(f"There is no {file}. Weights are read from safetensors only.")
     return files
+
+
+def index_weights(folder: Path) -> dict[str, str]:
+    """Each stored tensor's file, relative to `folder`."""
+    file_of = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "numpy") as file:
+                file_of.update(dict.fromkeys(file.keys(), path.relative_to(folder).as_posix()))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete: {error}") from None
+    return file_of
 
 
 def fingerprint(folder: Path) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -20,19 +20,7 @@ from transformers.core_model_loading import (
 )
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.source import weight_files
-
-
-def index_weights(folder: Path) -> dict[str, str]:
-    """Each stored tensor's file, relative to `folder`."""
-    file_of = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                file_of.update(dict.fromkeys(file.keys(), path.relative_to(folder).as_posix()))
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged or incomplete: {error}") from None
-    return file_of
+from cosmos_ray.models.source import index_weights
 
 
 def require_finite_weights(weights: Iterable[tuple[str, Tensor]], origin: str) -> None:

@@ -23,7 +23,7 @@ def observation_of(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Ob
     keys = rules.camera_keys
     if rules.image_key in sent and not all(key in sent for key in keys):
         keys = (str(rules.image_key),)
-    state = spaces.newest(spaces.normalised(_state(sent, rules), rules), rules)
+    state = spaces.newest(spaces.normalised_state(_state(sent, rules), rules), rules)
     images = tuple(_picture(_required(sent, key, rules), key) for key in keys)
     return Observation(images, state, prompt, seed, rules.decode_video)
 
@@ -56,7 +56,7 @@ def _picture(value: Any, key: str) -> np.ndarray:
 def _state(sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
     """[T, D] in the space of the actions, not yet normalised."""
     if not rules.state_keys:
-        return np.zeros((0, rules.raw_action_dim))
+        return np.zeros((0, rules.state_dim or rules.raw_action_dim))
     parts = [_numbers(_required(sent, key, rules), key) for key in rules.state_keys]
     width = rules.state_width
     columns = [np.atleast_2d(part) for part in parts]

@@ -3,6 +3,7 @@
 Every array is [T, D]. In the model's space a pose is xyz and two columns of its rotation.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ _GRIPPERS = {"same": (0, 1), "inverted": (1, -1), "signed": (1, -2)}  # command 
 
 
 def normalised(numbers: np.ndarray, rules: Conventions) -> np.ndarray:
-    if rules.action_scale:
-        scale = np.array(rules.action_scale)
-        numbers = (numbers - rules.action_offset) / np.where(scale == 0, 1, scale)
-    return numbers.astype(np.float32)
+    return _scaled(numbers, rules.action_offset, rules.action_scale)
+
+
+def normalised_state(state: np.ndarray, rules: Conventions) -> np.ndarray:
+    if not rules.state_dim:
+        return normalised(state, rules)
+    return _scaled(state, rules.state_offset, rules.state_scale)
 
 
 def denormalised(actions: np.ndarray, rules: Conventions) -> np.ndarray:
@@ -28,6 +32,8 @@ def denormalised(actions: np.ndarray, rules: Conventions) -> np.ndarray:
 
 
 def from_state(state: np.ndarray, rules: Conventions) -> np.ndarray:
+    if rules.state_dim:
+        return state
     arm = state[:, :-1]
     if rules.action_space == "midtrain":
         arm = np.hstack([arm[:, :3], _columns(_orientations(state))])
@@ -73,6 +79,12 @@ def resting(actions: np.ndarray, count: int, rules: Conventions) -> np.ndarray:
     if rules.action_space != "joint_pos":
         rest[0, :-1] = (0, 0, 0, 1, 0, 0, 0, 1, 0)
     return np.vstack([actions, rest.repeat(max(count - len(actions), 0), axis=0)])
+
+
+def _scaled(numbers: np.ndarray, offset: Sequence[float], scale: Sequence[float]) -> np.ndarray:
+    if scale:
+        numbers = (numbers - offset) / np.where(np.equal(scale, 0), 1, scale)
+    return numbers.astype(np.float32)
 
 
 def _with_gripper(arm: np.ndarray, told: np.ndarray, rules: Conventions) -> np.ndarray:

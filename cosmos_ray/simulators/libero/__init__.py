@@ -1,0 +1,1 @@
+"""LIBERO's five suites. Only `simulator` may be imported before `loading.load` has run."""

@@ -4,11 +4,12 @@ ARG BASE_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 FROM ${BASE_IMAGE}
 SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 
+# EGL and OSMesa draw LIBERO's cameras, with and without a card.
 # Triton compiles C at run time. KubeRay's probes may call wget, and `ray up` needs rsync and ssh.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        build-essential ca-certificates ffmpeg libegl1 libgl1 libopengl0 openssh-client \
-        python3-dev python3-venv rsync wget \
+        build-essential ca-certificates ffmpeg libegl1 libgl1 libopengl0 libosmesa6 \
+        openssh-client python3-dev python3-venv rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && mkdir -p /usr/share/glvnd/egl_vendor.d \
     && echo '{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}' \
@@ -43,6 +44,7 @@ RUN unset UV_CONSTRAINT; \
     audio=torchaudio==$(sed -n 's/^torch==//p' constraints.txt); \
     "${install[@]}" --torch-backend "$backend" torch torchvision "$audio"; \
     "${install[@]}" -r pyproject.toml --extra "$EXTRAS" ${VLLM_WHEEL:+"vllm @ $VLLM_WHEEL"}; \
+    if [[ $EXTRAS == *groot* ]]; then "${install[@]}" --no-deps lerobot; fi; \
     if [[ $backend == cu128 ]]; then uv pip uninstall --python /opt/venv torchcodec; fi
 
 # The second install must not have swapped torch for another CUDA's.

@@ -1,0 +1,1 @@
+"""Driving in AlpaSim, as AlpaGym trains on it. Only `simulator` may be imported without gRPC."""

@@ -22,14 +22,24 @@ class Arm:
         self._middle, self._reach = 0.5 * (high + low), 0.5 * (high - low)
         self._jacobian = np.zeros((6, model.nv))
         self._mass = np.zeros((model.nv, model.nv))
+        self._is_new = True
 
     def aim(self, command: np.ndarray) -> None:
-        """The first substep of a command. After a reset it sees a stale pose, as LIBERO's does."""
-        self._robot.control(command, policy_step=True)
-        self._closing = np.array([-1.0, 1.0]) * self._robot.gripper.speed * np.sign(command[6:])
+        """The first substep of a command, after `mj_step1`."""
+        robot, osc, data = self._robot, self._osc, self._data
+        self._closing = np.array([-1.0, 1.0]) * robot.gripper.speed * np.sign(command[6:])
+        if self._is_new:  # LIBERO's controller still sees the pose from before set_init_state
+            robot.control(command, policy_step=True)
+            self._is_new = False
+            return
+        osc.ee_pos = data.site_xpos[robot.eef_site_id].copy()
+        osc.ee_ori_mat = data.site_xmat[robot.eef_site_id].reshape(3, 3).copy()
+        osc.new_update = False
+        osc.set_goal(command[:6])
+        self.follow()
 
     def follow(self) -> None:
-        """Any later substep, after `mj_step1`."""
+        """Any later substep."""
         data, osc, speeds, site = self._data, self._osc, self._speeds, self._robot.eef_site_id
         linear, angular = self._jacobian[:3], self._jacobian[3:]
         mujoco.mj_jacSite(self._model, data, linear, angular, site)

@@ -10,15 +10,17 @@ import numpy as np
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.simulators.libero import graphics
+from cosmos_ray.simulators.libero.culling import REFLECTION, cull
 from cosmos_ray.simulators.libero.scene import Sample
 
 
 class Cameras:
-    def __init__(self, model: Any, backend: str) -> None:
-        self._model, self._data = model, mujoco.MjData(model)
+    def __init__(self, model: Any, backend: str, reflections: bool) -> None:
+        self._model, self._data, self._reflections = model, mujoco.MjData(model), reflections
         self._canvas = _Canvas(model, backend)
         self.close = weakref.finalize(self, self._canvas.free)
         atexit.register(self.close)  # so that it runs before EGL's own handler
+        self._culls = backend == "osmesa"  # a card draws faster than this would choose
         self._scene = mujoco.MjvScene(model, maxgeom=1000)
         self._options = mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # the shapes that collide
@@ -26,20 +28,23 @@ class Cameras:
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
 
     def draw(self, sample: Sample, camera: str, side: int) -> np.ndarray:
-        context = self._canvas.enter(side)
-        self._arrange(sample, camera)
+        context, number = self._canvas.enter(side), self._model.camera(camera).id
+        self._arrange(sample, number)
+        self._scene.flags[REFLECTION] = self._reflections
+        if self._culls:
+            cull(self._model, self._data, self._scene, number, side)
         viewport, picture = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), np.uint8)
         mujoco.mjr_render(viewport, self._scene, context)
         mujoco.mjr_readPixels(picture, None, viewport, context)
         return np.ascontiguousarray(picture[::-1, ::-1])
 
-    def _arrange(self, sample: Sample, camera: str) -> None:
+    def _arrange(self, sample: Sample, camera: int) -> None:
         model, data = self._model, self._data
         data.qpos[:] = sample.qpos
         mujoco.mj_kinematics(model, data)
         mujoco.mj_comPos(model, data)
         mujoco.mj_camlight(model, data)
-        self._camera.fixedcamid = model.camera(camera).id
+        self._camera.fixedcamid = camera
         now = model.site_rgba.copy()
         model.site_rgba[:] = sample.site_rgba
         mujoco.mjv_updateScene(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cosmos_ray.errors import UserError
 
+_CARD = "/dev/nvidiactl"
 _LIBRARIES = {  # any one of the files, and what provides them
     "egl": (("libEGL.so.1",), "libegl1 libopengl0"),
     "osmesa": (("libOSMesa.so.8", "libOSMesa.so.6", "libOSMesa.so"), "libosmesa6"),
@@ -23,7 +24,7 @@ def backend() -> str:
         return "cgl"
     if (named := os.environ.get("PYOPENGL_PLATFORM", "").lower()) in _LIBRARIES:
         return named
-    card = Path("/dev/nvidiactl").exists() and _loads("libEGL_nvidia.so.0")
+    card = Path(_CARD).exists() and _loads("libEGL_nvidia.so.0")
     return "egl" if card and is_installed("egl") else "osmesa"
 
 

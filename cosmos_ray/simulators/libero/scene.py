@@ -49,6 +49,7 @@ class Scene:
         env.object_property_initializers *= 2
         for name in env.observation_names:
             env.modify_observable(name, "enabled", False)
+        self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)  # of force: unused
         self._hand = self.model.body(self.robot.robot_model.eef_name).id
         self._fingers = [self.model.joint(name).qposadr[0] for name in self.robot.gripper.joints]
         self._objects = [env.obj_body_id[name] for name in env.objects_dict]

@@ -23,8 +23,36 @@ class Grasp:
     carry: float = 0.10  # how far above its destination the object travels
 
 
-_RIM = Grasp((0.0, -0.045, 0.025))
-_GRASPS = {"libero_spatial": dict.fromkeys(range(10), _RIM)}
+def _rim(side: int = -1, degrees: float = 0, carry: float = 0.10) -> Grasp:
+    """A bowl's rim, on the side of positive or negative y, with the hand turned about the bowl."""
+    yaw, radius = np.radians(degrees), side * 0.045
+    return Grasp((-radius * np.sin(yaw), radius * np.cos(yaw), 0.025), yaw, carry=carry)
+
+
+def _body(height: float, degrees: float = 0) -> Grasp:
+    """A tin, a box or a bottle, carried over the others and the basket's edge."""
+    return Grasp((0.0, 0.0, height), np.radians(degrees), hover=0.12, carry=0.24)
+
+
+_TIN, _PACKET, _BOTTLE = _body(0.015), _body(0.0), _body(0.035)
+_GRASPS = {  # by task; the sides and angles keep the hand off the neighbours
+    "libero_spatial": {
+        **dict.fromkeys((0, 2, 7, 8), _rim()),
+        1: _rim(-1, 45),
+        3: _rim(-1, -45),
+        4: _rim(1, 90, carry=0.26),
+        5: _rim(-1, -45),
+        6: _rim(1),
+        9: _rim(1, 45, carry=0.28),
+    },
+    "libero_object": {
+        **dict.fromkeys((0, 5), _TIN),
+        **dict.fromkeys((6, 8), _PACKET),
+        **dict.fromkeys((2, 4, 7, 9), _BOTTLE),
+        1: _body(0.0, -25),
+        3: _body(0.02),
+    },
+}
 
 
 class Script:

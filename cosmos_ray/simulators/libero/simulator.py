@@ -27,7 +27,9 @@ class Libero:
     sensors: tuple[str, ...] = (STATE,)
     fps = 20
 
-    def __init__(self, suite: str, assets: str | None = None) -> None:
+    def __init__(self, suite: str, assets: str | None = None, reflections: bool = True) -> None:
+        """Without `reflections` a camera draws up to twice as fast, but not LIBERO's pixels."""
+        self._reflections = reflections
         self._suite, self._tasks = suite, tasks_of(suite)
         self._assets = find_assets(assets)
         self._backend = loading.load()
@@ -63,7 +65,9 @@ class Libero:
             view[OBJECTS] = scene.sample.objects.astype(np.float32)
         for key, camera in CAMERAS.items():
             if key in keys:
-                self._cameras = self._cameras or Cameras(scene.model, self._backend)
+                self._cameras = self._cameras or Cameras(
+                    scene.model, self._backend, self._reflections
+                )
                 view[key] = self._cameras.draw(scene.sample, camera, side)
         return view
 

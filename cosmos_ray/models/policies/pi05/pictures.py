@@ -15,7 +15,7 @@ def fitted(image: np.ndarray, side: int, layout: ModuleType) -> np.ndarray:
     if (shape := image.shape[:2]) == (side, side):
         return image
     centred = layout in (openpi_layout, lerobot_layout)
-    # The two ways to round differ for some sizes, such as a square that loses a row and a column.
+    # In the order in which each library divides, since rounding down can differ by a pixel.
     scaled = [n / (max(shape) / side) if centred else n * (side / max(shape)) for n in shape]
     down, across = (max(int(length), 1) for length in scaled)
     if layout is openpi_layout:

@@ -4,13 +4,10 @@ from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.plugins import load_object
 from cosmos_ray.protocols.algorithm import Algorithm
 
-ALGORITHMS = {
-    name: f"cosmos_ray.algorithms.{name}:{name.upper()}"
-    for name in ("sft", "dpo", "grpo", "ppo", "opd", "nft")
-} | {
-    f"flow_{name}": f"cosmos_ray.algorithms.flow_{name}:Flow{name.upper()}"
-    for name in ("sft", "dpo")
-}
+_CLASSES = {name: name.upper() for name in ("sft", "dpo", "grpo", "ppo", "opd", "nft")}
+_CLASSES |= {"flow_sft": "FlowSFT", "flow_dpo": "FlowDPO"}
+_CLASSES |= {"policy_sft": "PolicySFT", "joint_ppo": "JointPPO", "episode_grpo": "EpisodeGRPO"}
+ALGORITHMS = {name: f"{__name__}.{name}:{kind}" for name, kind in _CLASSES.items()}
 
 
 def algorithm_class(name: object) -> type[Algorithm]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cosmos_ray.checkpoint.origin import START_PREFIX, Origin
 from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
-from cosmos_ray.checkpoint.trained import TrainedModel
+from cosmos_ray.checkpoint.trained import TrainedModel, TrainedPolicy
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import MODULAR_INDEX
 from cosmos_ray.models.source import PIPELINE_INDEX, read_json, single_file
@@ -44,7 +44,8 @@ def export(
         origin = replace(origin, path=str(own))
     with drafted(target) as draft:
         copy_out(source / "assets", draft)
-        model = TrainedModel(source, draft / origin.part, origin, base, weights)
+        kind = TrainedPolicy if origin.keys else TrainedModel
+        model = kind(source, draft / origin.part, origin, base, weights)
         if (form or origin.export) == "adapter":
             _write_adapter(model, origin, draft, precision or "float32")
         else:
@@ -68,12 +69,8 @@ def _remove_earlier(target: Place, origin: Origin) -> None:
 
 def _write_model(model: TrainedModel, origin: Origin, top: Path, precision: str) -> None:
     folder = top / origin.part
-    config = read_json(folder / "config.json")
-    for part in [config, *(v for v in config.values() if isinstance(v, dict))]:
-        part |= {key: precision for key in ("dtype", "torch_dtype") if key in part}
-    if not origin.part:  # Diffusers warns of this key
-        config["dtype"] = precision
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if not origin.keys:  # a policy's config is its family's to write
+        _note_precision(folder / "config.json", precision, always=not origin.part)
     files, total = sorted(set(origin.file_of.values())), 0
     for file in files:
         tensors = model.stored_in(file, getattr(torch, precision))
@@ -84,6 +81,15 @@ def _write_model(model: TrainedModel, origin: Origin, top: Path, precision: str)
         (folder / f"{name}.index.json").write_text(json.dumps(index, indent=2))
     if origin.is_pipeline:
         _copy_other_parts(model.base_folder(), top)
+
+
+def _note_precision(file: Path, precision: str, always: bool) -> None:
+    config = read_json(file)
+    for part in [config, *(v for v in config.values() if isinstance(v, dict))]:
+        part |= {key: precision for key in ("dtype", "torch_dtype") if key in part}
+    if always:  # Diffusers warns of this key
+        config["dtype"] = precision
+    file.write_text(json.dumps(config, indent=2))
 
 
 def _write_adapter(model: TrainedModel, origin: Origin, folder: Path, precision: str) -> None:

@@ -3,8 +3,10 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from cosmos_ray.config.generator import GeneratorSettings
+from cosmos_ray.config.policy import PolicySettings
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import (
@@ -30,6 +32,7 @@ class Origin:
     is_pipeline: bool  # whether the folder has other parts, such as a generator's
     export: str  # "merged" or "adapter", unless the user asks otherwise
     part: str = ""  # the model's own folder in the pipeline's, if it has one
+    keys: dict[str, list[str]] | None = None  # a policy's stored keys, by its model's names
 
     @classmethod
     def read(cls, folder: Place) -> "Origin":
@@ -41,7 +44,7 @@ class Origin:
 
     def folder(self, moved_to: str | None) -> Path:
         """With all the pipeline's parts."""
-        kind = GeneratorSettings if self.part else ModelSource
+        kind = GeneratorSettings if self.part else PolicySettings if self.keys else ModelSource
         source = kind(path=moved_to or self.path, revision=None if moved_to else self.revision)
         try:
             folder = whole_folder(source)
@@ -56,15 +59,17 @@ class Origin:
         )
 
 
-def record_origin(folder: Path, spec: TrainerSpec) -> None:
+def record_origin(folder: Path, spec: TrainerSpec, module: Any) -> None:
     model, source = spec.model, model_folder(spec.model)
+    file_of, keys = module.layout() if model.is_policy else (index_weights(source), None)
     origin = Origin(
         model.path,
         model.revision,
-        fingerprint(source),
-        index_weights(source),
+        "" if getattr(model, "from_scratch", False) else fingerprint(source),
+        file_of,
         bool(model.part) or (source / PIPELINE_INDEX).is_file(),
         spec.adapters.export,
         model.part,
+        keys,
     )
     (folder / ORIGIN).write_text(json.dumps(asdict(origin)))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from cosmos_ray.checkpoint.origin import Origin
@@ -28,12 +29,6 @@ class TrainedModel:
     ) -> None:
         self._folder, self._origin, self._base = folder, origin, base
         self._base_folder: Path | None = None
-        library = empty_model(assets)
-        self._in_fp32 = tuple(library._keep_in_fp32_modules) if origin.part else ()
-        self._stored = StoredWeights(library, assets, origin.file_of)
-        first_name = {id(p): name for name, p in library.named_parameters()}
-        every = library.named_parameters(remove_duplicate=False)
-        self._tied_to = {name: first_name[id(p)] for name, p in every}
         entries: dict[str, Any] = TensorReader(folder).read_metadata().state_dict_metadata
         self._entries = {
             key.removeprefix(_PREFIX): entry
@@ -47,12 +42,22 @@ class TrainedModel:
         averaged = {name: f"{EMA}.{name}" for name in self._entries if self.weights == EMA}
         self._keys = {name: _PREFIX + name for name in self._entries}
         self._keys |= {name: key for name, key in averaged.items() if key in entries}
+        self._in_fp32: tuple[str, ...] = ()
+        self.adapter: Any = None
+        self._build(assets)
+
+    def _build(self, assets: Path) -> None:
+        library = empty_model(assets)
+        self._in_fp32 = tuple(library._keep_in_fp32_modules) if self._origin.part else ()
+        self._stored = StoredWeights(library, assets, self._origin.file_of)
+        first_name = {id(p): name for name, p in library.named_parameters()}
+        every = library.named_parameters(remove_duplicate=False)
+        self._tied_to = {name: first_name[id(p)] for name, p in every}
         self.saved_parameters = self._entries.keys() - dict(library.named_buffers()).keys()
-        self.adapter = None
-        if (folder / ADAPTER_RECORD).is_file():
+        if (self._folder / ADAPTER_RECORD).is_file():
             from cosmos_ray.models.adapter import Adapter
 
-            self.adapter = Adapter(empty_model(assets), **read_json(folder / ADAPTER_RECORD))
+            self.adapter = Adapter(empty_model(assets), **read_json(self._folder / ADAPTER_RECORD))
 
     def base_folder(self) -> Path:
         if self._base_folder is None:
@@ -100,3 +105,23 @@ class TrainedModel:
         if not own.is_floating_point:
             return own
         return torch.float32 if name.startswith(self._in_fp32) else asked
+
+
+class TrainedPolicy(TrainedModel):
+    """Its origin says where each tensor is stored, so no family's code is needed."""
+
+    def _build(self, assets: Path) -> None:
+        """There is no library to ask."""
+
+    def stored_in(self, file: str, dtype: torch.dtype) -> dict[str, Tensor]:
+        origin, tensors = self._origin, {}
+        wanted = {key for key, place in origin.file_of.items() if place == file}
+        here = {
+            name: own for name, keys in (origin.keys or {}).items() if (own := wanted & {*keys})
+        }
+        for name, tensor in self.saved(here.keys() & self._entries.keys(), dtype).items():
+            tensors |= {key: tensor.clone() if at else tensor for at, key in enumerate(here[name])}
+        if others := wanted - tensors.keys():
+            with safe_open(origin.folder(self._base) / file, "pt") as stored:
+                tensors |= {key: stored.get_tensor(key) for key in others}
+        return tensors

@@ -1,4 +1,4 @@
-"""Score samples against their references or labels, after generating those not yet finished."""
+"""Score samples against their references or labels, or with --suite a policy in a simulator."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     told = "questions with their answers, in a format that SFT reads (docs/evaluation.md)"
     parser.add_argument("--labelled", nargs="+", action="extend", metavar="FILE", help=told)
     add_flags(parser, required=False)
+    parser.epilog = "For a robot's policy, see `cosmos-ray eval --suite NAME --help`."
     parser.usage = (
         "%(prog)s -o DIR [-i FILE...] [--labelled FILE...] [--checkpoint-path MODEL] [flags]"
     )

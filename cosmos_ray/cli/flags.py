@@ -7,6 +7,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from cosmos_ray.config.conventions import STATE_STATISTICS, STATISTICS, Conventions
+
 _SPELLINGS = {
     "guardrails.enabled": "guardrails",
     "guardrails.offload": "offload_guardrail_models",
@@ -36,6 +38,16 @@ def add_field(group: Any, key: str, dest: str, field: FieldInfo, *short: str) ->
     add_flag(
         group, key, *short, dest=dest, default=argparse.SUPPRESS, help=field.description, **form
     )
+
+
+def add_policy_flags(parser: argparse.ArgumentParser, place: str, without: set[str]) -> None:
+    group = parser.add_argument_group("a policy's conventions (docs/policies.md)")
+    quiet = {"default": argparse.SUPPRESS, "metavar": "X"}
+    add_flag(group, "policy", dest=f"{place}preset", help="droid or libero", **quiet)
+    add_flag(group, "policy_file", dest=f"{place}file", help="JSON or YAML", **quiet)
+    for key, field in Conventions.model_fields.items():
+        if key not in without | STATISTICS | STATE_STATISTICS:
+            add_field(group, key, place + key, field)
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:

@@ -6,7 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from cosmos_ray import __version__
-from cosmos_ray.cli import doctor, eval, export, generate, recipes, save, serve, train, upsample
+from cosmos_ray.cli import (
+    doctor,
+    eval,
+    export,
+    generate,
+    recipes,
+    record,
+    save,
+    serve,
+    suite,
+    train,
+    upsample,
+)
 from cosmos_ray.errors import RunError, UserError
 
 COMMANDS = {
@@ -14,6 +26,7 @@ COMMANDS = {
     "generate": generate,
     "serve": serve,
     "eval": eval,
+    "record": record,
     "recipes": recipes,
     "export": export,
     "save": save,
@@ -33,10 +46,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        command.add_arguments(
-            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
-        )
+    plays = any(word.partition("=")[0] == "--suite" for word in argv)  # with flags of its own
+    for name, command in (COMMANDS | ({"eval": suite} if plays else {})).items():
+        own = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        own.set_defaults(run=command.run)
+        command.add_arguments(own)
     arguments, rest = parser.parse_known_args(_with_hyphens(argv))
     rest = [word for word in rest if word != "--"]  # Cosmos-Framework's overrides follow one
     if arguments.command == "train" and not any(word.startswith("-") for word in rest):
@@ -49,7 +63,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
-        return int(COMMANDS[arguments.command].run(arguments))
+        return int(arguments.run(arguments))
     except (UserError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

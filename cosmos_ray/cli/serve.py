@@ -5,8 +5,7 @@ import os
 import re
 from typing import Any
 
-from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
-from cosmos_ray.config.conventions import STATE_STATISTICS, STATISTICS, Conventions
+from cosmos_ray.cli.flags import add_field, add_flag, add_policy_flags, flag_of, given_under
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
@@ -31,7 +30,6 @@ _SCALING = {
 }
 _ELSEWHERE = {"limits", "checkpoint_path", "guardrails", "upsampler", "parallelism_preset", "setup"}
 _ELSEWHERE |= {"autoscaling_config", "user_config", "world_size", "policy", "reward", "scoring"}
-_ELSEWHERE |= STATISTICS | STATE_STATISTICS
 _GROUPS: list[tuple[str, str, Any]] = [  # a title, the place of its values, and their fields
     ("server", "app.", AppSettings),
     ("limits", "app.limits.", Limits),
@@ -40,7 +38,6 @@ _GROUPS: list[tuple[str, str, Any]] = [  # a title, the place of its values, and
     ("model", "setup.", Checkpoint),
     ("guardrails (docs/guardrails.md)", "setup.guardrails.", GuardrailSettings),
     ("prompt upsampling (docs/upsampling.md)", "setup.upsampler.", UpsamplerSettings),
-    ("a policy's conventions (docs/policies.md)", "entry.policy.", Conventions),
 ]
 
 
@@ -64,9 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 add_field(groups[place], _flag(place + key), place + key, field)
     for key, about in _SCALING.items():
         add_flag(groups["entry."], key, dest=f"entry.autoscaling_config.{key}", help=about, **quiet)
-    policy = groups["entry.policy."]
-    add_flag(policy, "policy", dest="entry.policy.preset", help="droid or libero", **quiet)
-    add_flag(policy, "policy_file", dest="entry.policy.file", help="JSON or YAML", **quiet)
+    add_policy_flags(parser, "entry.policy.", set())
 
 
 def run(arguments: argparse.Namespace) -> int:

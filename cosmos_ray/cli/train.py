@@ -11,6 +11,7 @@ from cosmos_ray.storage.workdir import in_ray_job
 UNFINISHED = 75  # EX_TEMPFAIL
 
 _LABELS = {
+    "val/success_rate": "success",
     "val/reward_mean": "reward",
     "val/loss_avg": "loss",
     "val/dpo_accuracy": "share of pairs ranked rightly",

@@ -1,5 +1,6 @@
 """A group of workers as named Ray actors."""
 
+import asyncio
 import re
 import time
 import uuid
@@ -8,7 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
+from ray.exceptions import (
+    GetTimeoutError,
+    ObjectLostError,
+    RayError,
+    RayTaskError,
+    RuntimeEnvSetupError,
+)
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -83,6 +90,7 @@ class ActorGroup:
         self.called_at = time.monotonic()
 
     def start(self, *args: Any) -> Callable[[], object]:
+        self._args = args
         nodes = self._wait("start", [actor.node.remote() for actor in self._actors])
         for rank in set(range(self.size)) - self._starts.keys():
             member = Member(rank, self.size, nodes.count(nodes[rank]))
@@ -111,18 +119,40 @@ class ActorGroup:
             for (summary, ids), (_, payload) in zip(summaries, pairs, strict=True)
         ]
 
+    async def ask(
+        self, rank: int, method: str, args: tuple[Any, ...], timeout_s: float | None = None
+    ) -> tuple[Any, Handle]:
+        summary, payload = self._actors[rank].produce.options(num_returns=2).remote(method, args)
+        self.called_at, limit = time.monotonic(), timeout_s or self._timeout_s
+        who, answer = f"{self._role} rank {rank}, in `{method}`,", asyncio.ensure_future(summary)
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())  # told below
+        try:
+            if not (await asyncio.wait([answer], timeout=limit))[0]:
+                raise Fault(f"{who} did not answer within {limit:g} s.")
+            result, ids = fetch_result(summary, who) if answer.exception() else answer.result()
+        except Fault as fault:
+            raise Fault(str(fault), self._role, [rank]) from None
+        return result, Stored(ids, payload)
+
+    def renew(self, rank: int) -> None:
+        self.discard([rank])
+        member = Member(rank, self.size)
+        self._starts[rank] = self._actors[rank].start.remote(self._worker_class, member, self._args)
+
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
 
     def _new_actor(self, rank: int) -> Any:
         slot = self._slots[rank]
+        variables = _NO_BARS | ({} if slot.gpus else _KEEP_FREED_MEMORY)
+        variables |= slot.runtime_env.get("env_vars", {})
         return self._class.options(
             name=f"{self._role}-{rank}-{uuid.uuid4().hex[:8]}",
             num_cpus=slot.cpus,
             num_gpus=slot.gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._reservation, slot.bundle),
-            runtime_env={"env_vars": _NO_BARS | ({} if slot.gpus else _KEEP_FREED_MEMORY)},
+            runtime_env=slot.runtime_env | {"env_vars": variables},
         ).remote(f"{self._role} {rank}", user_folders())
 
     def _wait(self, method: str, references: list[Any]) -> list[Any]:
@@ -186,6 +216,8 @@ def fetch_result(reference: Any, who: str, timeout_s: float | None = None) -> An
         if isinstance(error.cause, ObjectLostError):
             raise Fault(f"{who} lost data with the node that held it.") from None
         raise RunError(f"{who} failed: {error}") from None
+    except RuntimeEnvSetupError as error:
+        raise UserError(f"{who} has no runtime_env: {str(error).strip()[-1000:]}") from None
     except GetTimeoutError:
         raise Fault(f"{who} did not answer within {timeout_s:g} s.") from None
     except RayError as error:

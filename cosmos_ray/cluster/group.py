@@ -35,6 +35,14 @@ class Group(Protocol):
     def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
         """Call a method that returns (summary, payload), without fetching the payloads."""
 
+    async def ask(
+        self, rank: int, method: str, args: tuple[Any, ...], timeout_s: float | None = None
+    ) -> tuple[Any, Handle]:
+        """As `produce`, of one worker, while others do something else."""
+
+    def renew(self, rank: int) -> None:
+        """Replace one worker. Its next call waits until it is built."""
+
     def close(self) -> None: ...
 
 
@@ -51,6 +59,7 @@ class LocalGroup:
         self.worker: Any = None
 
     def start(self, *args: Any) -> Callable[[], object]:
+        self._args = args
         self.worker = load_object(self._worker_class, "worker")(self._member, *args)
         return lambda: None
 
@@ -62,6 +71,15 @@ class LocalGroup:
 
     def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
         return [(summary, Inline(payload)) for summary, payload in self.call(method, arguments)]
+
+    async def ask(
+        self, rank: int, method: str, args: tuple[Any, ...], timeout_s: float | None = None
+    ) -> tuple[Any, Handle]:
+        return self.produce(method, [args])[0]
+
+    def renew(self, rank: int) -> None:
+        self.close()
+        self.start(*self._args)
 
     def close(self) -> None:
         if self.worker is not None:

@@ -1,7 +1,8 @@
 """Which actor reserves what, and whether a cluster can ever provide it. Needs no Ray."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from cosmos_ray.errors import UserError
 
@@ -14,6 +15,7 @@ class Demand:
     workers: int
     cpus: float
     on_gpu: bool
+    runtime_env: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Slot:
     bundle: int
     cpus: float
     gpus: float
+    runtime_env: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ def lay_out(demands: Sequence[Demand]) -> Layout:
         else:
             first = len(bundles)
             bundles += [{"CPU": _reservable(demand.cpus)} for _ in range(demand.workers)]
-            slots[demand.role] = [Slot(at, demand.cpus, 0) for at in range(first, len(bundles))]
+            slots[demand.role] = [
+                Slot(at, demand.cpus, 0, demand.runtime_env) for at in range(first, len(bundles))
+            ]
     return Layout(bundles, slots)
 
 

@@ -70,6 +70,14 @@ class RankGroup:
     def discard(self, ranks: Iterable[int]) -> None:
         raise RunError(f"The {self._role} cannot be replaced within a running world.")
 
+    def renew(self, rank: int) -> None:
+        self.discard([rank])
+
+    async def ask(
+        self, rank: int, method: str, args: tuple[Any, ...], timeout_s: float | None = None
+    ) -> tuple[Any, Handle]:
+        raise RunError(f"The {self._role}'s ranks only work together.")
+
     def close(self) -> None:
         """The workers end with their processes."""
 

@@ -65,7 +65,7 @@ class ClipData(SceneData):
     latent_cache: Text | None = None
     robot: RobotData | None = None
 
-    @field_validator("latent_cache")
+    @field_validator("latent_cache", check_fields=False)  # a subclass has no such key
     @classmethod
     def _from_any_folder(cls, folder: str | None) -> str | None:
         if folder:

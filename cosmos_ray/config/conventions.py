@@ -13,6 +13,7 @@ COMPLETE = {"preset": "none"}  # in that file: it has every convention, and buil
 STATISTICS = {"action_offset", "action_scale"}
 STATE_STATISTICS = {"state_offset", "state_scale"}
 COSMOS3 = "cosmos3"
+MAX_PROMPT_CHARACTERS = 200_000
 VIEWS = ("ego", "third_person", "wrist", "concat", "top_down_2d", "video_game")
 
 

@@ -1,4 +1,4 @@
-"""`data.robot`: how a LeRobot data set becomes a policy's pictures and actions."""
+"""A recipe's conventions, and `data.robot`: how a LeRobot data set's features meet them."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from cosmos_ray.errors import did_you_mean
 
 # These only tell `serve` and `generate` what to start from, and may change when a run resumes.
 OF_SAMPLING = {"num_steps", "guidance", "guidance_interval", "shift", "deterministic_seed"}
+OF_SAMPLING |= {"action_steps"}
 OF_THE_CLIENT = {"camera_keys", "image_key", "state_keys"}
 _OF_THE_SERVER = {"seed", "decode_video", "http_400_on_error"}
 
@@ -21,17 +22,10 @@ _OPTIONAL: dict[str, Any] = {
 _Overrides: Any = create_model("_Overrides", __base__=Section, **_OPTIONAL)
 
 
-class RobotData(_Overrides):
-    """It has the conventions as keys too. Planning fills in all that is unset."""
+class PolicyOverrides(_Overrides):
+    """It has the conventions as keys. Planning fills in all that is unset."""
 
     preset: Annotated[str, one_of(*PRESETS)] | None = None
-    domain_id: NonNegativeInt | None = None
-    # The data set's features, each joined in this order.
-    cameras: Keys = ()
-    actions: Keys = ()
-    state: Keys | None = None  # empty is no state
-    stored_gripper: Literal["auto", "command", "model"] = "auto"
-    keep_statistics: bool = True  # of the starting checkpoint
 
     def given(self) -> dict[str, Any]:
         """The conventions that are set."""
@@ -48,3 +42,13 @@ class RobotData(_Overrides):
             hint = did_you_mean(str(key), cls.model_fields)
             raise ValueError(f"it has no key {key}.{hint}".rstrip(".?"))
         return values
+
+
+class RobotData(PolicyOverrides):
+    domain_id: NonNegativeInt | None = None
+    # The data set's features, each joined in this order.
+    cameras: Keys | None = None
+    actions: Keys = ()
+    state: Keys | None = None  # empty is no state
+    stored_gripper: Literal["auto", "command", "model"] = "auto"
+    keep_statistics: bool = True  # of the starting checkpoint

@@ -63,6 +63,7 @@ class ClusterSettings(Section):
 
 class ModelSource(Section):
     part: ClassVar[str] = ""  # the folder of the model, where the checkpoint is a pipeline
+    is_policy: ClassVar[bool] = False  # its family knows which files it has
 
     path: Text
     revision: Text | None = None

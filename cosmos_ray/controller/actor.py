@@ -55,6 +55,8 @@ class Controller:
 
         def load(stream: Stream, start: int, steps: int) -> Iterator[Batch]:
             workers, timeout_s = recipe.data.workers, recipe.cluster.call_timeout_s
+            if not workers:
+                return stream.read(start, steps)
             served = replace(stream, fetch=fetch)
             return served.prefetch(start, steps, workers, timeout_s, **reservation.anywhere())
 

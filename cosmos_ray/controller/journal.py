@@ -23,6 +23,7 @@ from cosmos_ray.storage import Place, names_in, write_atomically
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 _ON_STEP_LINE = (
+    "train/success_rate",
     "train/reward_mean",
     "train/loss_avg",
     "train/grad_norm",

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
+from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.config.sections import ModelSource, Recipe
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_model
@@ -17,6 +19,7 @@ from cosmos_ray.models.source import (
     pin,
     read_json,
     remembered_media,
+    sampled_digest,
 )
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.protocols.roles import RoleSpec, TrainerSpec
@@ -42,7 +45,9 @@ def fingerprints(recipe: Recipe, fetch: bool, progress: Progress) -> dict[str, s
     for name, model in _models(recipe).items():
         progress.doing(f"fetching the weights of {model.path}")
         folder = model_folder(model, fetch, f"{name}.path")
-        if _is_due(model, fetch) or has_weights(folder):
+        if getattr(model, "from_scratch", False):
+            found[f"{name}.path"] = sampled_digest(sorted(folder.glob("*.json")))
+        elif _is_due(model, fetch) or has_weights(folder):
             found[f"{name}.path"] = fingerprint(folder)
     saved = recipe.rl.adapters.path
     weights = adapter_folder(saved) / "adapter_model.safetensors" if saved else None
@@ -65,6 +70,8 @@ def _is_due(model: ModelSource, fetch: bool) -> bool:
 
 
 def _data_has(recipe: Recipe, key: str) -> bool:
+    if isinstance(recipe, EpisodeRecipe):
+        return key == "robot"
     return any(getattr(source, key, None) for source in (recipe.data, *recipe.data.sources()))
 
 
@@ -103,17 +110,29 @@ def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> lis
             progress
             or spec.model.family
             or spec.model.part
+            or spec.robot
             or spec.adapters.enabled
             or optimizer.has_patterns
         ):
             from cosmos_ray.models.tuning import Tuning
 
-            tuning = Tuning(build_model(model_folder(spec.model, weights=False), spec), spec)
+            model = build_model(folder := model_folder(spec.model, weights=False), spec)
+            tuning = Tuning(model, spec)
+            if spec.robot:
+                _check_policy(model, spec, folder)
             if progress:
                 progress.say(f"{name}: {tuning.summary}")
             if name == "trainer":
                 trained = list(tuning.rates)
     return trained
+
+
+def _check_policy(model: Any, spec: TrainerSpec, folder: Path) -> None:
+    if getattr(spec.model, "from_scratch", False):
+        if frozen := [name for name, p in model.library.named_parameters() if not p.requires_grad]:
+            raise UserError(f"model.from_scratch: {first_and_more(frozen)} would stay random.")
+    elif has_weights(folder):
+        model.layout()
 
 
 def blind_roles(specs: Mapping[str, RoleSpec]) -> list[str]:

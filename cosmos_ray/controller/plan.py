@@ -11,9 +11,10 @@ from cosmos_ray.checkpoint.store import Checkpoint
 from cosmos_ray.cluster.layout import Layout
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.compose import compose
+from cosmos_ray.config.policy import EpisodeRecipe, PolicyRecipe
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.validate import validate
-from cosmos_ray.controller import robot
+from cosmos_ray.controller import policy, robot
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
 from cosmos_ray.controller.model_check import (
     check_codecs,
@@ -90,14 +91,21 @@ def layout_for(recipe: Recipe, device: Device) -> Layout:
 
 def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = True) -> Plan:
     """Checked rows go into the folder `spool`. Without `weights`, none are fetched or read."""
-    recipe = pin_models(recipe, progress)
-    recipe = robot.with_conventions(recipe, progress)
+    if isinstance(recipe, PolicyRecipe):
+        recipe = policy.with_conventions(
+            pin_models(policy.with_model_kind(recipe), progress), progress
+        )
+    else:
+        recipe = robot.with_conventions(pin_models(recipe, progress), progress)
     algorithm = algorithm_of(recipe)
     specs = algorithm.roles()
     Callbacks(recipe, algorithm.goal)
     check_reach(recipe, check_roles(specs, None if weights else progress), progress)
     check = RowCheck(recipe, specs)
-    data = load_dataset(recipe.data, recipe.rl.validation, check.fits, spool, progress)
+    if isinstance(recipe, EpisodeRecipe):
+        data = policy.load_cases(recipe, spool)
+    else:
+        data = load_dataset(recipe.data, recipe.rl.validation, check.fits, spool, progress)
     check.finish(progress)
     check_codecs(recipe, recipe.model, weights)
     recipe = robot.with_measured_statistics(recipe, data.training, progress)
@@ -118,6 +126,8 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
 def _files_of_roles(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> dict[str, str]:
     """The user's Python files and reward models that workers open."""
     paths = {"model.family": (recipe.model.family or "").rpartition(":")[0]}
+    if isinstance(recipe, EpisodeRecipe):
+        paths["simulator.name"] = recipe.simulator.name.removeprefix("gym:").rpartition(":")[0]
     for term in [t for spec in specs.values() if isinstance(spec, RewardSpec) for t in spec.terms]:
         model = term.args["path"] if term.function == "model" else None
         paths[f"rl.reward: {term.label}"] = model or term.function.rpartition(":")[0]
@@ -132,7 +142,7 @@ def _trained_weights(specs: Mapping[str, RoleSpec]) -> dict[str, Any]:
             section = "rl" if name == "trainer" else name
             for key in ("train_keys", "freeze_keys"):
                 keys[f"{section}.optimizer.{key}"] = sorted(getattr(spec.optimizer, key))
-            if spec.model.part:
+            if spec.model.part and not spec.robot:
                 keys |= {"rl.ema.enabled": EMA in spec.copies, "model.reinit": sorted(spec.reinit)}
             adapters = spec.adapters.model_dump(mode="json", exclude={"path", "export"})
             keys |= {f"rl.adapters.{key}": value for key, value in adapters.items()}

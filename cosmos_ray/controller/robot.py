@@ -6,7 +6,9 @@ from typing import Any
 
 from cosmos_ray.config.conventions import (
     COMPLETE,
+    COSMOS3,
     POLICY_FILE,
+    STATE_STATISTICS,
     STATISTICS,
     Conventions,
     preset_in,
@@ -42,8 +44,9 @@ def with_conventions(recipe: Recipe, progress: Progress) -> Recipe:
     card = read_card(recipe.model, "model.path")
     if not card.transformer.get("action_gen"):
         raise UserError(f"data.robot: {card.source.path} has no action layers.")
-    sources, keys = recipe.data.sources(), recipe.data.source_keys()
-    folders = [Folder(find(source, key)) for source, key in zip(sources, keys, strict=True)]
+    if robot.family not in (None, COSMOS3):
+        raise UserError("data.robot.family: flow_sft trains Cosmos3. For others, use policy_sft.")
+    folders = folders_of(recipe)
     preset, before = _starting_point(recipe, robot, card, folders[0], progress)
     usual = preset_values(preset, card.is_edge, robot.action_space)
     if before:
@@ -54,8 +57,8 @@ def with_conventions(recipe: Recipe, progress: Progress) -> Recipe:
     values = fitted(robot, usual, preset == "droid", folders[0])
     values["domain_name"] = str(values.get("domain_name") or _name_in(folders[0])).strip().lower()
     features = {key: tuple(values.pop(key)) for key in ("cameras", "actions", "state")}
-    rules = validated(_with_given_statistics(values, robot), "data.robot")
-    rules = _with_kept_statistics(rules, before, recipe, robot, progress)
+    rules = validated(with_given_statistics(values, robot), "data.robot")
+    rules = with_kept_statistics(rules, before, recipe, robot, progress)
     if rules.action_chunk_size % 4:
         raise UserError("data.robot.action_chunk_size: frames come four at a time. Set 4, 8, ...")
     if rules.raw_action_dim > (most := card.transformer["action_dim"]):
@@ -65,8 +68,19 @@ def with_conventions(recipe: Recipe, progress: Progress) -> Recipe:
     asked, robot = robot, robot.model_copy(update=settled)
     _describe(robot, usual, progress)
     for folder in folders:
-        _check_source(folder, robot, asked, progress)
-    return _with(recipe, robot)
+        check_source(folder, robot, asked, progress)
+    return with_robot(recipe, robot)
+
+
+def folders_of(recipe: Recipe) -> list[Folder]:
+    sources, keys = recipe.data.sources(), recipe.data.source_keys()
+    return [Folder(find(source, key)) for source, key in zip(sources, keys, strict=True)]
+
+
+def rules_of(recipe: Recipe) -> Conventions | None:
+    """Once they are settled."""
+    section = getattr(recipe, "policy", None) or getattr(recipe.data, "robot", None)
+    return section.conventions() if section else None
 
 
 def with_measured_statistics(recipe: Recipe, training: RowSet, progress: Progress) -> Recipe:
@@ -75,7 +89,10 @@ def with_measured_statistics(recipe: Recipe, training: RowSet, progress: Progres
         return recipe
     if not robot.action_scale:
         robot = _measured(robot, training, progress)
-    if (rules := robot.conventions()).state_rows:
+    if (rules := robot.conventions()).state_dim and not rules.state_scale:
+        offset, scale, _ = measure(training, rules, of_state=True)
+        robot = robot.model_copy(update={"state_offset": (*offset,), "state_scale": (*scale,)})
+    elif rules.state_rows and not rules.state_dim:
         sizes = state_sizes(training, rules)
         if sizes.max() > _LARGE_STATE:
             progress.say(
@@ -84,7 +101,7 @@ def with_measured_statistics(recipe: Recipe, training: RowSet, progress: Progres
                 "not about 1. If the actions are moves and it is a position, set "
                 "data.robot.state=[] or data.robot.action_normalization=none."
             )
-    return _with(recipe, robot)
+    return with_robot(recipe, robot)
 
 
 def _measured(robot: RobotData, training: RowSet, progress: Progress) -> RobotData:
@@ -100,28 +117,30 @@ def _measured(robot: RobotData, training: RowSet, progress: Progress) -> RobotDa
 
 
 def robot_identity(recipe: Recipe) -> dict[str, Any]:
-    if (robot := getattr(recipe.data, "robot", None)) is None:
+    key = "policy" if hasattr(recipe, "policy") else "data.robot"
+    if (robot := getattr(recipe, "policy", None) or getattr(recipe.data, "robot", None)) is None:
         return {}
     free = {*OF_SAMPLING, *OF_THE_CLIENT, "preset", "keep_statistics", "action_stats_path"}
-    return {f"data.robot.{k}": v for k, v in robot.model_dump(mode="json", exclude=free).items()}
+    free |= {"family"}  # a user's file may move
+    return {f"{key}.{k}": v for k, v in robot.model_dump(mode="json", exclude=free).items()}
 
 
 def policy_files(recipe: Recipe) -> dict[str, str]:
     """Their text by name. No convention is left to a default, which a release might change."""
-    if (robot := getattr(recipe.data, "robot", None)) is None:
+    if (rules := rules_of(recipe)) is None:
         return {}
-    rules = robot.conventions()
-    channels = ARM if rules.action_space != "joint_pos" else ()
-    own = Embodiment(
-        domain_id=robot.domain_id, raw_action_dim=rules.raw_action_dim, channels=channels
-    )
-    earlier = read_card(recipe.model, "model.path").embodiments
-    bodies = {name: each for name, each in earlier.items() if each.domain_id != own.domain_id}
-    bodies[rules.domain_name] = own
-    documents = {
-        POLICY_FILE: COMPLETE | rules.model_dump(mode="json"),
-        EMBODIMENTS_FILE: {name: each.model_dump(mode="json") for name, each in bodies.items()},
-    }
+    documents: dict[str, Any] = {POLICY_FILE: COMPLETE | rules.model_dump(mode="json")}
+    if rules.family == COSMOS3 and (robot := getattr(recipe.data, "robot", None)):
+        channels = ARM if rules.action_space != "joint_pos" else ()
+        own = Embodiment(
+            domain_id=robot.domain_id, raw_action_dim=rules.raw_action_dim, channels=channels
+        )
+        earlier = read_card(recipe.model, "model.path").embodiments
+        bodies = {name: each for name, each in earlier.items() if each.domain_id != own.domain_id}
+        bodies[rules.domain_name] = own
+        documents[EMBODIMENTS_FILE] = {
+            n: each.model_dump(mode="json") for n, each in bodies.items()
+        }
     return {name: json.dumps(each, indent=2) + "\n" for name, each in documents.items()}
 
 
@@ -144,7 +163,7 @@ def _starting_point(
     return preset, before
 
 
-def _with_given_statistics(values: dict[str, Any], robot: RobotData) -> dict[str, Any]:
+def with_given_statistics(values: dict[str, Any], robot: RobotData) -> dict[str, Any]:
     if not (robot.action_stats_path or robot.action_scale):
         return values
     if robot.action_normalization == "none" or (robot.action_stats_path and robot.action_scale):
@@ -163,7 +182,7 @@ def _with_given_statistics(values: dict[str, Any], robot: RobotData) -> dict[str
         raise UserError(message) from None
 
 
-def _with_kept_statistics(
+def with_kept_statistics(
     rules: Conventions,
     before: Conventions | None,
     recipe: Recipe,
@@ -185,7 +204,9 @@ def _with_kept_statistics(
         progress.say(f"data.robot: not keeping the statistics of model.path: {reason}")
         return rules
     progress.say("data.robot: keeping the statistics of model.path")
-    return rules.model_copy(update=before.model_dump(include=STATISTICS))
+    same_state = rules.state_dim == before.state_dim and not rules.state_scale
+    kept = STATISTICS | (STATE_STATISTICS if same_state else set())
+    return rules.model_copy(update=before.model_dump(include=kept))
 
 
 def _name_in(folder: Folder) -> str:
@@ -213,7 +234,7 @@ def _describe(robot: RobotData, usual: dict[str, Any], progress: Progress) -> No
         f"data.robot: {robot.domain_name} (domain {robot.domain_id}), {robot.action_chunk_size} "
         f"actions at {robot.fps} fps, from {' + '.join(robot.actions)} as {robot.action_space}; "
         f"state: {' + '.join(robot.state or ['none'])}; {seen[0]} x {seen[1]} "
-        f"pixels of {' + '.join(robot.cameras)}"
+        f"pixels of {' + '.join(robot.cameras or ())}"
         + f", shrunk from {size[0]} x {size[1]} to fit data.robot.resolution"
         * (seen != size)
     )
@@ -227,11 +248,11 @@ def _describe(robot: RobotData, usual: dict[str, Any], progress: Progress) -> No
                 f"have {robot.raw_action_dim}. For another robot, choose another "
                 "data.robot.domain_name."
             )
-    if usual and len(robot.cameras) != len(keys := usual["camera_keys"]):
+    if usual and len(robot.cameras or ()) != len(keys := usual["camera_keys"]):
         progress.say(f"warning: {robot.domain_name} usually has the cameras {', '.join(keys)}")
 
 
-def _check_source(folder: Folder, robot: RobotData, asked: RobotData, progress: Progress) -> None:
+def check_source(folder: Folder, robot: RobotData, asked: RobotData, progress: Progress) -> None:
     if (step := require_features(robot, folder)) > 1:
         if not asked.fps:
             raise UserError(f"data.robot.fps: the mixture's rates differ. Set it to {robot.fps}.")
@@ -239,12 +260,14 @@ def _check_source(folder: Folder, robot: RobotData, asked: RobotData, progress: 
     if not gripper_is_command(robot, folder):
         progress.say(f"data.robot: the gripper of {folder.root} is stored as the model has it")
     lengths = [episode.length for episode in folder.episodes()]
-    if short := sum(length <= robot.action_chunk_size * step for length in lengths):
+    if robot.family == COSMOS3 and (
+        short := sum(length <= robot.action_chunk_size * step for length in lengths)
+    ):
         progress.say(
             f"warning: {short} of {len(lengths)} episodes in {folder.root} are shorter than a "
             "window, and are padded with an arm at rest"
         )
 
 
-def _with(recipe: Recipe, robot: RobotData) -> Recipe:
+def with_robot(recipe: Recipe, robot: RobotData) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"robot": robot})})

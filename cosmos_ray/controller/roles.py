@@ -140,7 +140,7 @@ class RolloutRole(Role):
         self.redoing(lambda: _sync(self, source, version))
 
 
-class FlowRolloutRole(Role):
+class FollowerRole(Role):
     """Its engines get weights only when they are about to sample."""
 
     def __init__(self, name: str, group: Group, stage: Stage, source: str) -> None:
@@ -148,16 +148,18 @@ class FlowRolloutRole(Role):
         self.source, self._wanted = source, LIVE
         self.held: tuple[int, str] | None = None  # a version, and which of its sets of weights
 
-    def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
-        self._wanted, arguments = weights, [(prompts, order)] * self.group.size
-        produced = self._in_turn(lambda: self.group.produce("sample", arguments))
-        return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
-
     def catch_up(self, source: TrainerRole, version: int) -> None:
         if self.held != (version, self._wanted):
             self.held = None
             _sync(self, source, version, self._wanted)
             self.held = version, self._wanted
+
+
+class FlowRolloutRole(FollowerRole):
+    def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
+        self._wanted, arguments = weights, [(prompts, order)] * self.group.size
+        produced = self._in_turn(lambda: self.group.produce("sample", arguments))
+        return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
 
 
 def _sync(engines: Role, source: TrainerRole, version: int, weights: str | None = None) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.model_check import blind_roles
+from cosmos_ray.data.cases import CaseEncoder
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_encoder
 from cosmos_ray.progress import Progress
@@ -15,6 +17,8 @@ from cosmos_ray.rewards.function import RewardFunction
 
 
 def encoder_of(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> Callable[..., Encoder]:
+    if isinstance(recipe, EpisodeRecipe):
+        return CaseEncoder
     rollouts = (spec.settings for spec in specs.values() if isinstance(spec, RolloutSpec))
     return partial(build_encoder, recipe.model, recipe.data, next(rollouts, None), recipe.rl.seed)
 

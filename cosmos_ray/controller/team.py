@@ -9,10 +9,13 @@ from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.cluster.layout import Demand, Layout, lay_out
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import Recipe
+from cosmos_ray.controller.episode_role import PolicyRolloutRole, SimulatorRole
 from cosmos_ray.controller.link import Link
+from cosmos_ray.controller.robot import rules_of
 from cosmos_ray.controller.roles import (
     Clock,
     FlowRolloutRole,
+    FollowerRole,
     RewardRole,
     Role,
     RolloutRole,
@@ -23,12 +26,16 @@ from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch
 from cosmos_ray.protocols.roles import (
+    EngineSpec,
     FlowRolloutSpec,
+    PolicyRolloutSpec,
     RewardSpec,
     RoleSpec,
     RolloutSpec,
+    SimulatorSpec,
     TrainerSpec,
 )
+from cosmos_ray.simulators.cases import SIMULATOR, demand_of, staging_of
 
 R = TypeVar("R", bound=Role)
 DATA_CPUS = 0.1  # kept free for each of Ray Data's actors
@@ -38,12 +45,15 @@ def layout_of(specs: Mapping[str, RoleSpec], device: Device, loaders: int = 0) -
     demands = []
     for name, spec in specs.items():
         workers = spec.settings.workers
-        if workers is None and isinstance(spec, RolloutSpec | FlowRolloutSpec):
+        if workers is None and isinstance(spec, EngineSpec):
             workers = specs[spec.source].settings.workers
         if isinstance(spec, RolloutSpec):
             spec.settings.engine_on(device)
         if isinstance(spec, RewardSpec) and spec.settings.gpu and device == "cpu":
             raise UserError("reward.gpu=true, but the run is on the CPU: see cluster.device.")
+        if isinstance(spec, SimulatorSpec):
+            demands.append(demand_of(spec.settings))
+            continue
         on_gpu = device == "cuda" and (not isinstance(spec, RewardSpec) or spec.settings.gpu)
         demands.append(Demand(name, workers or 1, spec.settings.cpus, on_gpu))
     return lay_out(demands + [Demand("data", loaders, DATA_CPUS, on_gpu=False)] * bool(loaders))
@@ -88,6 +98,8 @@ class Team:
         for name, wait in started.items():
             self._progress.doing(f"starting the {name} workers")
             wait()
+        for world in self._all(SimulatorRole):
+            world.arena.describe()
 
     def trainer(self, name: str = "trainer") -> TrainerRole:
         return self._named(name, TrainerRole)
@@ -97,6 +109,9 @@ class Team:
 
     def flow_rollout(self, name: str = "rollout") -> FlowRolloutRole:
         return self._named(name, FlowRolloutRole)
+
+    def policy_rollout(self, name: str = "rollout") -> PolicyRolloutRole:
+        return self._named(name, PolicyRolloutRole)
 
     def reward(self, name: str = "reward") -> RewardRole:
         return self._named(name, RewardRole)
@@ -135,7 +150,7 @@ class Team:
             self._hand_over(role)
         elif isinstance(role, RolloutRole) and not self._engines_awake:
             self.publish(self._version)
-        elif isinstance(role, FlowRolloutRole):
+        elif isinstance(role, FollowerRole):
             with self.clock.time("weight_sync"):
                 self._hand_over(None)
                 role.catch_up(self.trainer(role.source), self._version)
@@ -161,7 +176,7 @@ class Team:
             self._load(role)
         elif isinstance(role, RolloutRole):
             self._engines_awake = False  # a new one has no weights yet
-        elif isinstance(role, FlowRolloutRole):
+        elif isinstance(role, FollowerRole):
             role.held = None
 
     def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
@@ -180,6 +195,14 @@ class Team:
         if isinstance(spec, FlowRolloutSpec):
             group = new_group(name, "cosmos_ray.workers.flow_rollout:FlowRolloutWorker")
             self._roles[name] = FlowRolloutRole(name, group, stage, spec.source)
+            return spec, self._specs[spec.source], device
+        if isinstance(spec, SimulatorSpec):
+            self._roles[name] = SimulatorRole(name, new_group(name, SIMULATOR), stage, spec)
+            return (staging_of(spec.settings, rules_of(recipe)),)
+        if isinstance(spec, PolicyRolloutSpec):
+            group = new_group(name, "cosmos_ray.workers.policy_rollout:PolicyRolloutWorker")
+            world = self._named(spec.world, SimulatorRole)
+            self._roles[name] = PolicyRolloutRole(name, group, stage, spec, world)
             return spec, self._specs[spec.source], device
         group = new_group(name, "cosmos_ray.workers.reward:RewardWorker")
         self._roles[name] = RewardRole(name, group, stage, spec.transcripts)

@@ -98,8 +98,9 @@ def _candidates(
         path /= source.subset
     if not reading.reader and lerobot.has_episodes(path):
         raise UserError(
-            f"{key}.path: {source.path} is a LeRobot data set. Train on it with flow_sft, and set "
-            "data.robot.preset to droid or libero, or data.robot={} for another robot."
+            f"{key}.path: {source.path} is a LeRobot data set. Train on it with policy_sft; or "
+            "with flow_sft, and set data.robot.preset to droid or libero, or data.robot={} for "
+            "another robot."
         )
     files = sorted(_walk(path, reading), key=lambda file: str(file).split("/"))
     if isinstance(reading, SceneData) and not reading.reader:

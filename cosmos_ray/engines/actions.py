@@ -70,8 +70,8 @@ class ActionSampler:
                 solver.restart(own)
             x = moved
         kept = {"x": before, "next": after, "levels": levels, "logprob": logprobs}
-        if head := getattr(family.library, "value_head", None):
-            kept["value"] = head(family.features(condition).to(family.dtype))[:, 0].float()
+        if hasattr(family.library, "value_head"):
+            kept["value"] = family.value(condition)
         arrays = {name: each.cpu().numpy() for name, each in kept.items()}
         fields = [
             {"inputs": row} | {name: each[at] for name, each in arrays.items()}
@@ -109,4 +109,4 @@ class ActionSampler:
     def _decisions(self, x: Tensor) -> list[Decision]:
         if not (actions := self._family.actions(x).cpu()).isfinite().all():
             raise RunError("The policy's actions are NaN or infinite.")
-        return [Decision(chunk) for chunk in actions.numpy()]
+        return [Decision(chunk) for chunk in self._family.finished(actions).numpy()]

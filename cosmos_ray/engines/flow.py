@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from cosmos_ray.engines.flow_schedule import Schedule
 from cosmos_ray.engines.step_cache import Caching, StepCache
+from cosmos_ray.models.flow_schedule import Schedule
 from cosmos_ray.protocols.flow import FlowModel, FlowRow, flat
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from cosmos_ray.config.validate import validate
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download, download_file
 from cosmos_ray.models import adapter_files
-from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage import Place, files_in, locate
 from cosmos_ray.storage.copies import mirror
 
 M = TypeVar("M", bound=ModelSource)
@@ -34,6 +35,7 @@ _SMALL_FILES = (
     *(f"{name}_config.json" for name in ("generation", "processor", "preprocessor")),
     *("video_preprocessor_config.json", WEIGHT_INDEX, MEDIA_RECORD, PIPELINE_INDEX),
 )
+_POLICY_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "policy_*.safetensors")  # at any depth
 _ADAPTER_FILES = (adapter_files.CONFIG, adapter_files.WEIGHTS, MEDIA_RECORD)
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 256, 2**16
 
@@ -50,6 +52,8 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
     """The local folder with the model's files, downloaded first from the Hub or from S3."""
     if model.part:
         return _part_folder(model, weights, key)
+    if model.is_policy:
+        return _policy_folder(model, weights, key)
     if _on_hub(model):
         return _download(model, weights, key)
     place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)
@@ -69,6 +73,8 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
 
 def model_files(model: ModelSource, names: Sequence[str], key: str) -> Path:
     """A local folder with those of these files that the model has, all of one revision."""
+    if model.is_policy:
+        return _policy_folder(model, False, key)
     if not _on_hub(model):
         if model.revision:
             raise UserError(f"{key}: a revision has no effect on the folder {model.path}.")
@@ -103,8 +109,31 @@ def adapter_folder(path: str, key: str = "rl.adapters.path") -> Path:
 def pin(model: M, folder: Path) -> M:
     """Settings that give every node the very files that this one found in `folder`."""
     folder = folder.parent if model.part and folder.name == model.part else folder
+    if _on_hub(model) and (inside := model.path.strip("/").count("/") - 1) > 0:
+        folder = folder.parents[inside - 1]
     update = {"revision": folder.name} if _on_hub(model) else {"path": str(locate(model.path))}
     return model.model_copy(update=update)
+
+
+def _policy_folder(model: ModelSource, weights: bool, key: str) -> Path:
+    """On the Hub it may be a folder in a repository, as in ORG/NAME/FOLDER."""
+    wanted = [*_POLICY_FILES, *["model*.safetensors"] * weights]
+    if _on_hub(model):
+        parts = model.path.strip("/").split("/")
+        name, inside = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+        if len(parts) < 2 or not all(map(HUB_NAME.fullmatch, parts)):
+            raise UserError(f"{key}: there is no folder {model.path}.")
+        patterns = [inside + pattern for pattern in wanted]
+        folder = download(name, key, revision=model.revision, allow_patterns=patterns) / inside
+    elif model.revision:
+        raise UserError(f"{key}: a revision has no effect on the folder {model.path}.")
+    else:
+        place = locate(model.path, key)
+        names = () if isinstance(place, Path) else files_in(place)
+        folder = mirror(place, [n for n in names if any(fnmatch(n, each) for each in wanted)])
+    if not folder.is_dir():
+        raise UserError(f"{key}: there is no folder {model.path}.")
+    return folder
 
 
 def _part_folder(model: ModelSource, weights: bool, key: str) -> Path:

@@ -41,8 +41,15 @@ class Tuning:
         self._named = {plain_name(name): p for name, p in every if id(p) not in unused}
         self.rates: dict[str, float] = {}  # of each trained parameter, as a multiple of `lr`
         if spec.optimizer:
-            key = "critic.optimizer" if spec.value_head else "rl.optimizer"
+            key = "critic.optimizer" if spec.value_head and not spec.robot else "rl.optimizer"
             rates = self._rates(spec.optimizer, key, always=self._added | heads)
+            if spec.value_lr:
+                if not spec.optimizer.lr:
+                    raise UserError(
+                        "rl.optimizer.lr is 0. Set rl.critic_warmup_iterations instead."
+                    )
+                times = spec.value_lr / spec.optimizer.lr
+                rates |= {id(self._named[name]): times for name in heads}
             self.rates = {n: rates[id(p)] for n, p in library.named_parameters() if id(p) in rates}
         for name, parameter in library.named_parameters():
             parameter.requires_grad_(name in self.rates)

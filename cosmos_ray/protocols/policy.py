@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,21 @@ class Decision:
 class Policy(Protocol):
     def act(self, observations: Sequence[Observation]) -> list[Decision]:
         """One for each. Observations do not affect each other."""
+
+
+class Cloning(NamedTuple):
+    """Asks for the velocity's errors, with each row's `actions` at a level of its seed's noise."""
+
+    seeds: Sequence[int]
+    levels: Sequence[float]
+
+
+class Retake(NamedTuple):
+    """Asks how likely each row's random step is now, and what its view is worth."""
+
+    noise_level: float
+
+
+class Retaken(NamedTuple):
+    logprobs: "Tensor"
+    values: "Tensor | None"  # without a value head

@@ -6,10 +6,14 @@ from typing import Protocol
 
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.generator import FlowRolloutSettings, FlowSampling
+from cosmos_ray.config.policy import PolicyRolloutSettings
+from cosmos_ray.config.robot import PolicyOverrides
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm, RolloutSettings, Sampling
 from cosmos_ray.config.sections import ModelSettings, Recipe
+from cosmos_ray.config.simulator import SimulatorSettings
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, TrainerSettings
 from cosmos_ray.protocols.batch import Batch, Fields, Metrics, Row
+from cosmos_ray.protocols.episodes import Episode, Order
 from cosmos_ray.protocols.model import Objective, Probe
 
 LIVE, EMA, START = "live", "ema", "start"  # sets of trained weights; an algorithm may name more
@@ -31,6 +35,8 @@ class TrainerSpec:
     # Of the trained weights, to `blend` into. An export takes EMA's; START is not saved.
     copies: tuple[str, ...] = ()
     reinit: tuple[str, ...] = ()  # patterns of the trained weights that start afresh
+    robot: PolicyOverrides | None = None  # the conventions, if it is a robot's policy
+    value_lr: float | None = None  # of a value head that trains beside a policy
 
     @classmethod
     def policy(cls, recipe: Recipe) -> "TrainerSpec":
@@ -62,6 +68,20 @@ class FlowRolloutSpec:
 
 
 @dataclass(frozen=True)
+class SimulatorSpec:
+    settings: SimulatorSettings
+
+
+@dataclass(frozen=True)
+class PolicyRolloutSpec:
+    """Engines that act with the role `source`'s weights, in a role `world` listed before them."""
+
+    settings: PolicyRolloutSettings
+    source: str = "trainer"
+    world: str = "simulator"
+
+
+@dataclass(frozen=True)
 class RewardSpec:
     settings: RewardSettings
     terms: tuple[RewardTerm, ...]
@@ -69,7 +89,8 @@ class RewardSpec:
     pictures: bool = False  # the rows have `frames` and `fps`, and no completion
 
 
-RoleSpec = TrainerSpec | RolloutSpec | FlowRolloutSpec | RewardSpec
+EngineSpec = RolloutSpec | FlowRolloutSpec | PolicyRolloutSpec
+RoleSpec = TrainerSpec | EngineSpec | RewardSpec | SimulatorSpec
 
 
 @dataclass(frozen=True)
@@ -121,6 +142,17 @@ class FlowRollout(Protocol):
         """
 
 
+class PolicyRollout(Protocol):
+    def play(
+        self, orders: Sequence[Order], noise_level: float, activity: str
+    ) -> tuple[list[Episode], Batch]:
+        """The episodes in order, without any that the simulator lost for good.
+
+        With noise, also a row for each of their decisions: its `group` is its episode's id, and
+        its fields are what a `Retake` needs, with the engine's `logprob` and `value`.
+        """
+
+
 class Reward(Protocol):
     def score(self, batch: Batch, step: int) -> tuple[Batch, Metrics]:
         """The batch with rewards and some transcripts, and statistics of the rewards."""
@@ -135,6 +167,8 @@ class Roles(Protocol):
     def rollout(self, name: str = "rollout") -> Rollout: ...
 
     def flow_rollout(self, name: str = "rollout") -> FlowRollout: ...
+
+    def policy_rollout(self, name: str = "rollout") -> PolicyRollout: ...
 
     def reward(self, name: str = "reward") -> Reward: ...
 

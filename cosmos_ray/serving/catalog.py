@@ -12,11 +12,11 @@ import xxhash
 from cosmos_ray.checkpoint.store import EXPORT_RECORD
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sampling import RewardTerm
-from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
 from cosmos_ray.inference.guardrails import require_available
-from cosmos_ray.inference.policies.conventions import conventions_of
+from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.models import adapter_files
 from cosmos_ray.models.cosmos3.card import KEY, source_of
@@ -127,7 +127,7 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
         usual = [e for e, tower in towers.items() if able[e] and setup.adapted in (None, tower)]
     endpoints = tuple(dict.fromkeys(entry.endpoints or usual))
     if policy:
-        _check_policy(policy, setup)
+        check_fit(policy, card, setup.embodiments)
     if not (card.transformer and {"generate", "chat"} & set(endpoints)):
         setup = replace(setup, guarded=setup.settings.guardrails.is_on(False))
     if setup.guarded:
@@ -164,23 +164,6 @@ def _as_reward(setup: Setup) -> tuple[RewardTerm, ...]:
     if not any(str(name).endswith("ForSequenceClassification") for name in classes or ()):
         return ()
     return (RewardTerm(function="model", args=source.model_dump(exclude_none=True)),)
-
-
-def _check_policy(rules: Conventions, setup: Setup) -> None:
-    if rules.family != "cosmos3":
-        return
-    config, name = setup.card.transformer, rules.domain_name.lower()
-    if not config.get("action_gen"):
-        raise UserError(f"--policy: {setup.card.source.path} has no action layers.")
-    if name not in setup.embodiments:
-        raise UserError(
-            f"--domain-name: there is no embodiment {name}.{did_you_mean(name, setup.embodiments)} "
-            "Declare your own in --embodiments."
-        )
-    if setup.embodiments[name].domain_id >= config["num_embodiment_domains"]:
-        raise UserError(f"--domain-name: the model has no action layers for {name}.")
-    if rules.raw_action_dim > config["action_dim"]:
-        raise UserError(f"--raw-action-dim: the model has at most {config['action_dim']} channels.")
 
 
 def _stamps(place: Place) -> dict[str, Any]:

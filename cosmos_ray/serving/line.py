@@ -13,7 +13,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from typing import Any
 
-from cosmos_ray.serving.frames import packed, unpacked
+from cosmos_ray.errors import UserError
+from cosmos_ray.protocols.frames import packed, unpacked
 from cosmos_ray.serving.link import Link
 from cosmos_ray.serving.messages import Act, Done, Held, Hold, Refusal
 
@@ -56,6 +57,8 @@ class Lines:
                     end = await self._ask(Act((unpacked(frame),), turn, key))
                 except Refusal as refusal:
                     end = refusal
+                except UserError as error:
+                    end = Refusal(422, str(error))
                 await _send(writer, turn, packed(_as_map(end)))
 
 

@@ -17,6 +17,7 @@ class Suite:
     tasks: int | None = None  # None if only the simulator knows
     starts: int | None = None  # for each task; None if any seed will do
     max_steps: int = 1000
+    lanes: int = 1  # that `eval` and `record` give an actor
 
 
 _LIBERO = {  # tasks, and the step limits that published figures use
@@ -30,7 +31,7 @@ SUITES = {
     name: Suite(f"{__name__}.libero.simulator:Libero", {"suite": name}, tasks, 50, limit)
     for name, (tasks, limit) in _LIBERO.items()
 } | {
-    "push": Suite(f"{__name__}.push:Push", tasks=1, max_steps=48),
+    "push": Suite(f"{__name__}.push:Push", tasks=1, max_steps=48, lanes=32),
     "alpagym": Suite(f"{__name__}.alpagym.simulator:AlpaGym"),
 }
 

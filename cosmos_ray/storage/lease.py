@@ -42,11 +42,13 @@ class Lease:
 
 
 @contextlib.contextmanager
-def lease(folder: Place, waiting: Callable[[str], None]) -> Iterator[Lease]:
+def lease(
+    folder: Place, waiting: Callable[[str], None], key: str = "job.output_dir"
+) -> Iterator[Lease]:
     held, ended = Lease(folder, uuid.uuid4().hex), threading.Event()
     mine = {"token": held.token, "host": socket.gethostname(), "pid": os.getpid()}
     mine |= {"machine": _machine(), "started": _start_of(os.getpid())}
-    file = _acquire(held, json.dumps(mine), waiting)
+    file = _acquire(held, json.dumps(mine), waiting, key)
 
     def renew() -> None:
         while not ended.wait(RENEW_S) and not held.lost:
@@ -67,7 +69,7 @@ def lease(folder: Place, waiting: Callable[[str], None]) -> Iterator[Lease]:
                 file.unlink()
 
 
-def _acquire(held: Lease, text: str, waiting: Callable[[str], None]) -> Place:
+def _acquire(held: Lease, text: str, waiting: Callable[[str], None], key: str) -> Place:
     folder, locks = held.folder, held.folder / ".lock"
     locks.mkdir(parents=True, exist_ok=True)
     while True:
@@ -75,8 +77,7 @@ def _acquire(held: Lease, text: str, waiting: Callable[[str], None]) -> Place:
         if number and _is_alive(folder, number, holder, waiting):
             who = f" (process {holder['pid']} on {holder['host']})" if "pid" in holder else ""
             raise UserError(
-                f"job.output_dir: another run is using {folder}{who}. Stop it, or choose another "
-                "job.name or job.output_dir."
+                f"{key}: another run is using {folder}{who}. Stop it, or choose another folder."
             )
         with contextlib.suppress(FileExistsError):
             _create(locks / str(number + 1), text)

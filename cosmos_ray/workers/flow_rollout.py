@@ -11,49 +11,38 @@ from cosmos_ray.budget import runs_within
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.generator import FlowSampling
-from cosmos_ray.engines import flow_schedule
 from cosmos_ray.engines.base import require_complete
 from cosmos_ray.engines.flow import FlowJob, Guide, sample
 from cosmos_ray.errors import RunError
-from cosmos_ray.models import build_model
+from cosmos_ray.models import flow_schedule
 from cosmos_ray.models.cosmos3.codecs import VideoCodec, as_frames
 from cosmos_ray.models.cosmos3.fast import FastFlow
 from cosmos_ray.models.cosmos3.fitting import covering
 from cosmos_ray.models.cosmos3.trainable import Cosmos3Generator
-from cosmos_ray.models.source import model_folder
-from cosmos_ray.models.tuning import Tuning
-from cosmos_ray.parallel.sharding import load_shards
-from cosmos_ray.parallel.world import World, claim_device
-from cosmos_ray.protocols.batch import Batch, Fields, Handle, Payload, Transcript
+from cosmos_ray.parallel.world import claim_device
+from cosmos_ray.protocols.batch import Batch, Fields, Payload, Transcript
 from cosmos_ray.protocols.flow import FlowRow
 from cosmos_ray.protocols.roles import FlowOrder, FlowRolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
+from cosmos_ray.workers.follower import Follower
 
 SHOWN_SIDE, SHOWN_FRAMES = 256, 16
 
 
-class FlowRolloutWorker:
-    """It reads the frozen weights itself, and is sent the trained ones, an adapter's unmerged."""
-
+class FlowRolloutWorker(Follower):
     def __init__(
         self, member: Member, spec: FlowRolloutSpec, source: TrainerSpec, device: Device
     ) -> None:
         self._member, self._settings = member, spec.settings
-        self._device = place = claim_device(device, spec.settings.threads, member.on_node)
-        model = build_model(model_folder(source.model), source)
-        assert isinstance(model, Cosmos3Generator)
-        tuning, self.library = Tuning(model, source), model.library
-        self.library.requires_grad_(False)
-        for parameter in self.library.parameters():
-            parameter.data = parameter.data.to(getattr(torch, source.settings.precision(device)))
-        offload = spec.settings.offload
-        home = place if offload == "none" else torch.device("cpu")
-        load_shards(self.library, World(0, 1, home), tuning.initial)
+        place, offload = (
+            claim_device(device, spec.settings.threads, member.on_node),
+            spec.settings.offload,
+        )
+        super().__init__(source, place, place if offload == "none" else torch.device("cpu"))
+        assert isinstance(self.model, Cosmos3Generator)
         self._flow = FastFlow(self.library, place, source.settings.compile, True, offload)
-        parts = model.parts(place)
+        parts = self.model.parts(place)
         self._card, self._codec = parts.card, VideoCodec(parts.vae)
-        self._trained, self._missing = set(tuning.rates), set(tuning.rates)
-        self._version = 0
 
     @torch.no_grad()
     def sample(self, prompts: Batch, order: FlowOrder) -> tuple[Batch, Payload]:
@@ -82,25 +71,6 @@ class FlowRolloutWorker:
             torch.cuda.empty_cache()
         shown = [_transcript(payload[row.id]) for row in order.showing(every) if row.id in payload]
         return Batch(tuple(rows), transcripts=tuple(shown)), payload
-
-    def begin_sync(self) -> None:
-        self._missing = set(self._trained)
-
-    @torch.no_grad()
-    def load_bucket(self, handle: Handle) -> None:
-        (fields,) = handle.get().values()
-        for name, tensor in fields["bucket"].tensors():
-            self.library.get_parameter(name).copy_(tensor)
-            self._missing.remove(name)
-        if self._device.type == "cuda":  # the trainer is about to refill the bucket
-            torch.cuda.synchronize()
-
-    def end_sync(self, version: int) -> None:
-        require_complete(self._missing)
-        self._version = version
-
-    def close(self) -> None:
-        self.begin_sync()
 
     def _job(self, fields: Fields, sampling: FlowSampling, seed: int) -> FlowJob:
         card, shift = self._card, sampling.shift or fields["shift"]

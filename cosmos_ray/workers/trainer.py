@@ -146,7 +146,7 @@ class TrainerWorker:
             with staged(folder) as local:
                 self.model.save_assets(local / "assets")
                 self._tuning.save(local)
-                record_origin(local, self._spec)
+                record_origin(local, self._spec, self.model)
         self._saving = save_tensors(self._state(), folder, self._world)
 
     def saved(self, wait: bool) -> dict[str, str] | None:

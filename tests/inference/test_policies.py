@@ -10,11 +10,11 @@ import torch
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.policies.conventions import conventions_of
-from cosmos_ray.inference.policies.transforms import commands_of, observation_of
 from cosmos_ray.models.cosmos3 import prompts
 from cosmos_ray.models.cosmos3.card import Card
 from cosmos_ray.models.cosmos3.layout import positions
 from cosmos_ray.models.robots.cameras import joined
+from cosmos_ray.models.robots.transforms import commands_of, observation_of
 from cosmos_ray.protocols.flow import FlowRow, Track
 from tests.serving.server import droid_observation
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import uvloop
 
+from cosmos_ray.protocols.frames import packed
 from cosmos_ray.protocols.policy import Decision
 from cosmos_ray.serving import line
-from cosmos_ray.serving.frames import packed
 from cosmos_ray.serving.messages import Done, Held, Refusal
 from tests.services import program, without_a_network
 

@@ -13,9 +13,9 @@ from starlette.testclient import TestClient
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.language.tokenizer import Tokenizer
+from cosmos_ray.protocols.frames import unpacked
 from cosmos_ray.serving.desk.shelf import Shelf, new_id
 from cosmos_ray.serving.desk.sources import Sources
-from cosmos_ray.serving.frames import unpacked
 from cosmos_ray.serving.gate import Gate
 from cosmos_ray.serving.gateway import api_for
 from cosmos_ray.serving.messages import Refusal
@@ -188,5 +188,5 @@ def test_a_damaged_frame_is_read_or_refused(at, damage):
     assert unpacked(frame)["observation/gripper_position"] == 0.25
     try:
         assert isinstance(unpacked(frame[:at] + damage + frame[at + len(damage) :]), dict)
-    except Refusal as refusal:
-        assert refusal.status == 422
+    except UserError as error:
+        assert "msgpack" in str(error)

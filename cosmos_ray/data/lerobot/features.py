@@ -39,10 +39,43 @@ def fitted(robot: RobotData, usual: dict[str, Any], droid: bool, folder: Folder)
     return values
 
 
+def fitted_plainly(robot: RobotData, usual: dict[str, Any], folder: Folder) -> dict[str, Any]:
+    """For a family that takes each camera apart, and the state with a width of its own."""
+    known, features = "raw_action_dim" in usual, folder.info.features
+    if known and robot.cameras is None:
+        found = {key: _camera(key.rpartition("/")[2], folder) for key in usual["camera_keys"]}
+        if lacking := [key for key, name in found.items() if not name]:
+            raise UserError(f"data.robot.cameras: {folder.root} has no camera for {lacking[0]}.")
+        cameras = [str(name) for name in found.values()]
+    else:
+        every = [n for n, each in features.items() if each.is_camera and not _is_depth(n, folder)]
+        cameras = list(robot.cameras if robot.cameras is not None else every)
+    sensed = ("observation.state" in features) if not known else usual["state_keys"]
+    state = ("observation.state",) * bool(sensed) if robot.state is None else robot.state
+    _require("cameras", cameras, folder)
+    actions = robot.actions or ("action",)
+    values = {
+        "action_normalization": "quantile",
+        "raw_action_dim": _count("actions", actions, folder),
+    }
+    values |= usual | {"cameras": cameras, "actions": actions, "state": state}
+    for key, names in {"camera_keys": cameras, "state_keys": state}.items():
+        if len(values.get(key, ())) != len(names) or not known:
+            values[key] = [_key_for(name, [*cameras, *state]) for name in names]
+    if len(robot.camera_keys or cameras) != len(cameras):
+        raise UserError(f"data.robot.camera_keys: give one for each of {', '.join(cameras)}.")
+    if cameras and not known:
+        values["image_height"] = features[cameras[0]].size[1]
+    return values | {
+        "state_dim": _count("state", state, folder) or None,
+        "fps": round(folder.info.fps),
+    }
+
+
 def require_features(robot: RobotData, folder: Folder) -> int:
     """Of a settled `robot`. Gives the number of the data set's frames to each one that is taken."""
     rules, fps = robot.conventions(), round(folder.info.fps)
-    _require("cameras", robot.cameras, folder)
+    _require("cameras", robot.cameras or (), folder)
     actions, state = (_count(key, getattr(robot, key), folder) for key in ("actions", "state"))
     poses = rules.action_space == "midtrain"
     wanted = {"joint_pos": rules.raw_action_dim, "axis_angle": 7}.get(rules.action_space, actions)

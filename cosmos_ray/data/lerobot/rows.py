@@ -13,7 +13,7 @@ import pyarrow
 import xxhash
 from scipy.spatial.transform import Rotation
 
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import COSMOS3, Conventions
 from cosmos_ray.config.robot import RobotData
 from cosmos_ray.data.lerobot.features import require_features
 from cosmos_ray.data.lerobot.folder import Episode, Folder, read_table
@@ -34,7 +34,7 @@ def read_stretches(
         stored = rules.model_copy(update={"gripper": "same"})
     else:
         stored = rules
-    sensed = robot.state or ()
+    sensed, cameras = robot.state or (), robot.cameras or ()
     for episode, row, table in _tables(folder, robot, [*robot.actions, *sensed]):
         origin = f"{episode.data}, episode {episode.index}"
         commands, state, asked = (
@@ -47,11 +47,11 @@ def read_stretches(
         if unknown := {*asked[:, 0]} - tasks.keys():
             raise UserError(f"{origin}: its task_index {min(unknown):g} is not among the tasks.")
         actions, state = _in_model_space(commands, state, stored, rules, origin)
-        files = [episode.videos.get(name, (episode.data, row)) for name in robot.cameras]
+        files = [episode.videos.get(name, (episode.data, row)) for name in cameras]
         sizes = [(size_of(file), place) for file, place in files]
         content = json.dumps([episode.index, sizes]).encode() + actions.tobytes() + state.tobytes()
         question = xxhash.xxh3_64_intdigest(content)
-        spans = _spans(asked[:, 0], rules.action_chunk_size)
+        spans = _spans(asked[:, 0], rules.action_chunk_size, filmed=rules.family == COSMOS3)
         # Validation takes a held-out episode's first row, which should not always be its opening.
         turn = question % len(spans)
         for first, starts, own in spans[turn:] + spans[:turn]:
@@ -61,7 +61,7 @@ def read_stretches(
                 own,
                 actions[first : first + starts + rules.action_chunk_size],
                 state[history] if rules.state_rows else state[:0],
-                [_camera(name, episode, row, first, step, folder) for name in robot.cameras],
+                [_camera(name, episode, row, first, step, folder) for name in cameras],
             )
             task = tasks[int(asked[first, 0])]
             columns = {"episode_index": episode.index, "frame_index": first * step}
@@ -80,9 +80,12 @@ def gripper_is_command(robot: RobotData, folder: Folder) -> bool:
     return False
 
 
-def _spans(tasks: np.ndarray, chunk: int) -> list[tuple[int, int, int]]:
-    """Each stretch's first frame, starts and own frames. They are even, and have one task each."""
-    starts = max(len(tasks) - chunk, 1)
+def _spans(tasks: np.ndarray, chunk: int, filmed: bool) -> list[tuple[int, int, int]]:
+    """Each stretch's first frame, starts and own frames. They are even, and have one task each.
+
+    A window may run past the episode's end, unless its video is learnt too.
+    """
+    starts = max(len(tasks) - chunk * filmed, 1)
     count, changes = math.ceil(starts / chunk), np.flatnonzero(np.diff(tasks[:starts])) + 1
     edges = sorted({*(starts * at // count for at in range(count + 1)), *changes.tolist()})
     return [
@@ -95,7 +98,7 @@ def _tables(
     folder: Folder, robot: RobotData, columns: Sequence[str]
 ) -> Iterator[tuple[Episode, int, Any]]:
     """Each episode, its first row in its file, and its rows."""
-    for file, episodes in itertools.groupby(folder.episodes(robot.cameras), lambda e: e.data):
+    for file, episodes in itertools.groupby(folder.episodes(robot.cameras or ()), lambda e: e.data):
         table = read_table(file, [*columns, "episode_index", "task_index"], ["frame_index"])
         owners, frames = _numbers(table, ["episode_index"], folder, str(file))[:, 0], None
         if "frame_index" in table.column_names:  # GR00T's data sets have only the rows' order

@@ -1,4 +1,4 @@
-"""The offset and the scale of each action channel, in one pass over the training rows."""
+"""The offset and the scale of each channel, in one pass over the training rows."""
 
 import numpy as np
 
@@ -14,21 +14,25 @@ _NARROW = 1e-3  # of a channel's range: its quantiles miss what it does, as when
 _CONSTANT = 1e-6  # of a channel's size: float32's rounding
 
 
-def measure(rows: RowSet, rules: Conventions) -> tuple[list[float], list[float], int]:
+def measure(
+    rows: RowSet, rules: Conventions, of_state: bool = False
+) -> tuple[list[float], list[float], int]:
     """Also the number of frames. A constant channel has a scale of 0, and comes back exactly."""
-    rng, width = np.random.default_rng(seed_for("statistics")), rules.raw_action_dim
+    rng = np.random.default_rng(seed_for("statistics"))
+    width = rules.state_width if of_state else rules.raw_action_dim
     count, mean, squares = 0, np.zeros(width), np.zeros(width)
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
     sample = np.empty((MAX_SAMPLED, width), np.float32)
     for example in (each for chunk in rows.entries() for each in rows.read(chunk["offset"])):
         stretch = Stretch.of(example.clips[0])
-        actions = stretch.actions[: stretch.own].astype(np.float64)
-        places = np.arange(count, count := count + len(actions))
+        numbers = stretch.state[rules.state_rows - 1 :] if of_state else stretch.actions
+        own = numbers[: stretch.own].astype(np.float64)
+        places = np.arange(count, count := count + len(own))
         places = np.where(places < MAX_SAMPLED, places, rng.integers(places + 1))  # a reservoir
-        sample[places[places < MAX_SAMPLED]] = actions[places < MAX_SAMPLED]
-        before, mean = mean, mean + (actions - mean).sum(axis=0) / count
-        squares += ((actions - before) * (actions - mean)).sum(axis=0)
-        low, high = np.minimum(low, actions.min(axis=0)), np.maximum(high, actions.max(axis=0))
+        sample[places[places < MAX_SAMPLED]] = own[places < MAX_SAMPLED]
+        before, mean = mean, mean + (own - mean).sum(axis=0) / count
+        squares += ((own - before) * (own - mean)).sum(axis=0)
+        low, high = np.minimum(low, own.min(axis=0)), np.maximum(high, own.max(axis=0))
     constant = high - low <= _CONSTANT * np.maximum(abs(mean), _CONSTANT)
     if rules.action_normalization.startswith("quantile"):
         inner = np.quantile(sample[:count].astype(np.float64), [0.01, 0.99], axis=0)

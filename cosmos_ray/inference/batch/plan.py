@@ -16,9 +16,10 @@ from cosmos_ray.inference.samples.resolve import Resolver
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.samples.stored import checked_defaults
 from cosmos_ray.inference.settings import GenerateSettings
-from cosmos_ray.models.cosmos3.card import Card, guess_card, read_card, source_of
+from cosmos_ray.models.cosmos3.card import KEY, Card, guess_card, read_card, source_of
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, PUBLISHED, declared
 from cosmos_ray.models.cosmos3.lora import adapter_file, adapter_of_run, is_for_reasoner
+from cosmos_ray.models.policies.source import as_policy
 from cosmos_ray.models.source import is_local, read_json
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place, locate
@@ -88,7 +89,10 @@ def setup_for(settings: GenerateSettings, dry: bool = False) -> Setup:
     source = ModelSource(path=settings.checkpoint_path)
     if not (dry and "://" in source.path):
         source = source_of(source.path, settings.revision)
-    card = guess_card(source) if dry and not is_local(source) else read_card(source)
+    guessing = dry and not is_local(source)
+    card = guess_card(source) if guessing else read_card(as_policy(source, KEY))
+    if card.source.is_policy and settings.adapter_path:
+        raise UserError(f"--adapter-path: {source.path} is a policy, which takes no adapter.")
     if (path := settings.adapter_path) and not (dry and "://" in path):
         settings = settings.model_copy(update={"adapter_path": (path := adapter_of_run(path))})
     if not (card.guessed or (dry and "://" in str(path))):

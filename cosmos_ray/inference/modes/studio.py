@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cosmos_ray.engines import flow_schedule
 from cosmos_ray.engines.flow import FlowJob, Guide
 from cosmos_ray.engines.step_cache import Caching
 from cosmos_ray.errors import RunError
@@ -15,6 +14,7 @@ from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.wording import wording_of
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import ModelOptions
+from cosmos_ray.models import flow_schedule
 from cosmos_ray.models.cosmos3.codecs import SoundCodec, VideoCodec
 from cosmos_ray.models.cosmos3.parts import Parts
 from cosmos_ray.models.cosmos3.prompts import token_ids

@@ -102,7 +102,7 @@ def source_of(path: str, revision: str | None) -> ModelSource:
         return ModelSource(path=str(export), revision=revision) if export.is_dir() else source
     if name := {name.lower(): name for name in NAMES}.get(path.lower()):
         return ModelSource(path=f"nvidia/{name}", revision=revision)
-    if "/" not in path or not HUB_NAME.fullmatch(path):
+    if "/" not in path or not all(map(HUB_NAME.fullmatch, path.split("/"))):
         raise UserError(f"{KEY}: there is no folder {path}.{did_you_mean(path, NAMES)}")
     return source
 
@@ -117,6 +117,8 @@ def guess_card(source: ModelSource) -> Card:
 
 def read_card(source: ModelSource, key: str = KEY) -> Card:
     folder = model_files(source, SMALL_FILES, key)
+    if source.is_policy:
+        return Card(pin(source, folder), {}, reasons=False, key=key)
 
     def config(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).is_file() else {}

@@ -15,7 +15,7 @@ from cosmos_ray.models.cosmos3.fitting import shrunk_into
 from cosmos_ray.models.cosmos3.recorder import Raw
 from cosmos_ray.models.robots import spaces
 from cosmos_ray.models.robots.cameras import joined
-from cosmos_ray.models.robots.stretch import Stretch
+from cosmos_ray.models.robots.stretch import Stretch, one_task
 from cosmos_ray.protocols.batch import Batch, Example
 from cosmos_ray.protocols.flow import Recording
 from cosmos_ray.protocols.seeds import seed_for
@@ -48,8 +48,7 @@ class EpisodeEncoder(ClipEncoder):
             )
         except Undecodable as error:
             return Batch(skipped=(str(error),))
-        # DROID's tasks are several annotators' words, with a bar between them.
-        task = rng.choice([t.strip() for t in example.question.split(" | ") if t.strip()] or [""])
+        task = one_task(example.question, rng)
         fields |= {
             "recordings": (*fields.get("recordings", ()), self._moves(stretch, start)),
             "prompt": task,

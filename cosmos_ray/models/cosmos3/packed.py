@@ -11,14 +11,14 @@ from torch import Tensor
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow
 from cosmos_ray.models.cosmos3.towers import Heads, Keys
 from cosmos_ray.models.language.attention import Segments, flash_attention
-from cosmos_ray.protocols.flow import FlowQuery
+from cosmos_ray.protocols.flow import FlowQuery, FlowRow
 
 _OTHER_WAYS_IN = ("action_proj_in", "action_modality", "audio_proj_in", "audio_modality")
 
 
 class PackedFlow(Cosmos3Flow):
     def __call__(self, query: FlowQuery) -> Tensor:
-        return self._velocity(query.x, query.t, self._packed(query))
+        return self._velocity(query.x, query.t, self.packed(query.rows))
 
     def _embed(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         """If any rank's rows may send gradients back through the blocks, every rank's must."""
@@ -29,9 +29,9 @@ class PackedFlow(Cosmos3Flow):
         return hidden
 
     @torch.no_grad()
-    def _packed(self, query: FlowQuery) -> Condition:
+    def packed(self, rows: Sequence[FlowRow]) -> Condition:
         """Rows with one text share its keys."""
-        rows, like = query.rows, self._weight
+        like = self._weight
         texts = list(dict.fromkeys(row.text for row in rows))
         spans, lengths = _spans([len(text) for text in texts]), self._lengths(rows)
         layers = self._text_keys(texts, Packing(spans, spans, like, causal=True))

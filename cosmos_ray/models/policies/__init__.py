@@ -18,10 +18,16 @@ FAMILIES = {
 _PUBLISHED = ("pi05", "groot")
 
 
+def published_family(folder: Path) -> str | None:
+    return next((family for family in _PUBLISHED if _files(family).matches(folder)), None)
+
+
 def published_conventions(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     """With `family`, unless they are empty. A base model's lack all that depends on a robot."""
-    for family in _PUBLISHED:
-        files = importlib.import_module(f"{__name__}.{family}.files")
-        if files.matches(folder):
-            return {"family": family} | files.published(folder, asked)
-    return {}
+    if not (family := published_family(folder)):
+        return {}
+    return {"family": family} | _files(family).published(folder, asked)
+
+
+def _files(family: str) -> Any:
+    return importlib.import_module(f"{__name__}.{family}.files")

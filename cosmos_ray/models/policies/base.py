@@ -90,6 +90,15 @@ class FlowPolicy:
         """[rows, action_chunk_size, raw_action_dim], without the padding."""
         return x[:, : self.rules.action_chunk_size, : self.rules.raw_action_dim]
 
+    def finished(self, actions: Tensor) -> Tensor:
+        """What is left to do to sampled actions, and to those that are taught: clipping, say."""
+        return actions
+
+    def value(self, condition: Any) -> Tensor:
+        """[rows], where a run has added the head. Its loss does not reach the policy."""
+        head = self.library.get_submodule("value_head")
+        return head(self.features(condition).detach().to(self.dtype))[:, 0].float()
+
     def logprob(self, densities: Tensor) -> Tensor:
         """Of each row, from that of each value. Only the actions that reach the robot count."""
         return self.actions(densities)[:, : self.rules.executed].sum((1, 2))

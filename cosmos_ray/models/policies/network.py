@@ -23,14 +23,14 @@ def family_class(name: str) -> Any:
     return load_object(FAMILIES.get(name, name), "family")
 
 
-def empty_policy(folder: Path, rules: Conventions) -> FlowPolicy:
+def empty_policy(folder: Path, rules: Conventions, *more: Any) -> FlowPolicy:
     kind = family_class(rules.family)
     if not (isinstance(kind, type) and issubclass(kind, FlowPolicy)):
         raise UserError(
             f"family: {rules.family} is no subclass of {FlowPolicy.__module__}.FlowPolicy."
         )
     with init_empty_weights(include_buffers=False):
-        family = kind(folder, rules)
+        family = kind(folder, rules, *more)
     family.library.float().eval()  # dropout would set the trainer apart from the sampler
     return family
 

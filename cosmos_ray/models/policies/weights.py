@@ -26,6 +26,11 @@ class PolicyWeights:
     def file_of(self) -> dict[str, str]:
         return index_weights(self._folder)
 
+    @property
+    def own_keys(self) -> dict[str, list[str]]:
+        """As `keys`, for a checkpoint that is yet to be written."""
+        return {name: [name] for name in self._shapes} | {n[0]: n for n in self._aliases.values()}
+
     @cached_property
     def keys(self) -> dict[str, list[str]]:
         """By the model's names, those that the checkpoint has. A tied weight has its first."""

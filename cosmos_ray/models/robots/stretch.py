@@ -1,6 +1,7 @@
 """A part of an episode, as it travels in an `Example`: its numbers, and where its pictures are."""
 
 import base64
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -26,25 +27,32 @@ class Stretch:
     cameras: list[dict[str, Any]]
 
     def as_part(self) -> dict[str, Any]:
-        part = vars(self) | {"path": self.cameras[0]["path"], "width": self.actions.shape[1]}
+        part = vars(self) | {"path": self.cameras[0]["path"] if self.cameras else ""}
         for name in ("actions", "state"):
+            part[f"{name}_width"] = part[name].shape[1]
             part[name] = base64.b64encode(part[name].astype("<f4").tobytes()).decode()
         return part
 
     @classmethod
     def of(cls, part: dict[str, Any]) -> Self:
         actions, state = (
-            np.frombuffer(base64.b64decode(part[name]), "<f4").reshape(-1, part["width"])
+            np.frombuffer(base64.b64decode(part[name]), "<f4").reshape(-1, part[f"{name}_width"])
             for name in ("actions", "state")
         )
         return cls(part["starts"], part["own"], actions, state, part["cameras"])
 
     def pictures(self, frames: range, origin: str) -> list[list[np.ndarray]]:
         """Bytes [H, W, 3], by camera and frame. What cannot be decoded raises `UserError`."""
-        return [
-            list((_filmed if "time" in camera else _stored)(camera, frames, origin))
-            for camera in self.cameras
-        ]
+        return [pictures_of(camera, frames, origin) for camera in self.cameras]
+
+
+def pictures_of(camera: dict[str, Any], frames: range, origin: str) -> list[np.ndarray]:
+    return list((_filmed if "time" in camera else _stored)(camera, frames, origin))
+
+
+def one_task(tasks: str, rng: random.Random) -> str:
+    """DROID's tasks are several annotators' words, with a bar between them."""
+    return rng.choice([task.strip() for task in tasks.split(" | ") if task.strip()] or [""])
 
 
 def _filmed(camera: dict[str, Any], frames: range, origin: str) -> Iterator[np.ndarray]:

@@ -2,24 +2,27 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
+from typing import Any
 
 from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.worker import require_usable
-from cosmos_ray.inference.policies.transforms import commands_of, from_libero, observation_of
+from cosmos_ray.inference.policies.opening import open_policy
 from cosmos_ray.models.robots.spaces import denormalised
-from cosmos_ray.plugins import load_object
+from cosmos_ray.models.robots.transforms import (
+    blank_observation,
+    commands_of,
+    from_libero,
+    observation_of,
+)
 from cosmos_ray.protocols.policy import Decision, Observation, Policy
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Act, Describe, Held, Refusal
 from cosmos_ray.serving.models.base import Model, Seat, Ticket
-
-FAMILIES = {"cosmos3": "cosmos_ray.inference.policies.cosmos3:Cosmos3Policy"}
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,10 @@ class PolicyModel(Model):
     def _adopter(self, served: Served) -> Callable[[], None]:
         rules = served.conventions
         assert rules
-        family = load_object(FAMILIES.get(rules.family, rules.family), "policy.family")
-        policy = family(served.setup, rules, self._seat.device)
+        policy = open_policy(served.setup, rules, self._seat.device)
 
         def adopt() -> None:
-            policy.act([_blank(rules)])  # so that no robot waits for the compiler
+            policy.act([blank_observation(rules)])  # so that no robot waits for the compiler
             self._versions[served.version] = _Loaded(policy, rules)
 
         return adopt
@@ -126,9 +128,20 @@ class PolicyModel(Model):
 
 def _observations(asked: Act, rules: Conventions) -> list[Observation]:
     turns = range(asked.turn, asked.turn + len(asked.sent))
-    seeds = [rules.seed if rules.deterministic_seed else seed_for(rules.seed, n) for n in turns]
+    seeds = [_seed(sent, turn, rules) for sent, turn in zip(asked.sent, turns, strict=True)]
     read = from_libero if asked.libero else observation_of
     return [read(sent, rules, seed) for sent, seed in zip(asked.sent, seeds, strict=True)]
+
+
+def _seed(sent: Mapping[str, Any], turn: int, rules: Conventions) -> int:
+    if rules.deterministic_seed:
+        return rules.seed
+    if (
+        type(seed := sent.get("seed", seed_for(rules.seed, turn))) is not int
+        or not 0 <= seed < 2**63
+    ):
+        raise UserError("seed: send a whole number from 0 to 2^63 - 1, or none.")
+    return seed
 
 
 def _replies(decisions: list[Decision], asked: Act, rules: Conventions) -> list[Decision]:
@@ -136,9 +149,3 @@ def _replies(decisions: list[Decision], asked: Act, rules: Conventions) -> list[
         return [replace(each, actions=denormalised(each.actions, rules)) for each in decisions]
     pairs = zip(decisions, asked.sent, strict=True)
     return [replace(each, actions=commands_of(each.actions, sent, rules)) for each, sent in pairs]
-
-
-def _blank(rules: Conventions) -> Observation:
-    picture = np.zeros((rules.image_height, rules.image_height, 3), np.uint8)
-    state = np.zeros((rules.state_rows, rules.raw_action_dim), np.float32)
-    return Observation((picture,) * len(rules.camera_keys), state, "Wait.", 0)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from cosmos_ray.serving.frames import packed
+from cosmos_ray.protocols.frames import packed
 from cosmos_ray.serving.limits import too_large
 from cosmos_ray.serving.line import Line
 from cosmos_ray.serving.messages import Refusal

@@ -5,7 +5,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from cosmos_ray.serving.messages import Refusal
+from cosmos_ray.errors import UserError
 
 
 def packed(value: Any) -> bytes:
@@ -22,9 +22,7 @@ def unpacked(data: bytes) -> dict[str, Any]:
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError):
         sent = None
     if not isinstance(sent, dict):
-        raise Refusal(
-            422, "Send a binary frame with a msgpack map, and arrays as OpenPI packs them."
-        )
+        raise UserError("Send a binary frame with a msgpack map, and arrays as OpenPI packs them.")
     return sent
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import MAX_PROMPT_CHARACTERS, Conventions
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.samples.schema import MAX_PROMPT_CHARACTERS
 from cosmos_ray.models.robots import spaces
 from cosmos_ray.protocols.policy import Observation
 
@@ -40,6 +39,12 @@ def from_libero(sent: Mapping[str, Any], rules: Conventions, seed: int) -> Obser
 def commands_of(actions: np.ndarray, sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
     state = _state(sent, rules) if rules.action_space == "midtrain" else np.empty((0, 0))
     return spaces.to_commands(spaces.denormalised(actions, rules), state, rules)
+
+
+def blank_observation(rules: Conventions) -> Observation:
+    picture = np.zeros((rules.image_height, rules.image_height, 3), np.uint8)
+    state = np.zeros((rules.state_rows, rules.state_dim or rules.raw_action_dim), np.float32)
+    return Observation((picture,) * len(rules.camera_keys), state, "Wait.", 0)
 
 
 def _picture(value: Any, key: str) -> np.ndarray:

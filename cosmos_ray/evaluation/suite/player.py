@@ -1,0 +1,79 @@
+"""Who plays: a checkpoint, a served policy or the simulator's script. Settled before Ray starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.generator import GeneratorSettings
+from cosmos_ray.config.validate import explain_value
+from cosmos_ray.errors import UserError
+from cosmos_ray.evaluation.suite.served import ServedPilot
+from cosmos_ray.evaluation.suite.settings import OF_A_CLIENT, Client, PlaySettings
+from cosmos_ray.inference.batch.jobs import Setup
+from cosmos_ray.inference.batch.plan import setup_for
+from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
+from cosmos_ray.inference.settings import GenerateSettings
+from cosmos_ray.models.cosmos3.card import KEY
+from cosmos_ray.models.cosmos3.lora import adapter_file
+from cosmos_ray.models.source import fingerprint, model_folder, sampled_digest
+from cosmos_ray.progress import Progress
+
+
+@dataclass(frozen=True)
+class Player:
+    client: Client
+    identity: dict[str, Any]  # all that its actions depend on
+    checkpoint: tuple[Setup, Conventions] | None = None
+    served: ServedPilot | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...] | None:
+        cameras, state = self.client.camera_keys, self.client.state_keys
+        if not (self.checkpoint or self.served):
+            return ()
+        return None if cameras is None and state is None else (*(cameras or ()), *(state or ()))
+
+
+def player_of(settings: PlaySettings, progress: Progress, weights: bool) -> Player:
+    if settings.checkpoint_path:
+        return _of_checkpoint(settings, progress, weights)
+    if not settings.policy_address:
+        return Player(client := _client(settings.policy), {"policy": "scripted"} | vars(client))
+    progress.doing(f"connecting to {settings.policy_address}")
+    told = (served := ServedPilot(settings.policy_address, settings.cluster.call_timeout_s)).greet()
+    client = _client({k: told[k] for k in OF_A_CLIENT if told.get(k) is not None} | settings.policy)
+    served.action_steps = client.action_steps
+    # Another server than ours names no version, and then its address has to stand for it.
+    known = {key: str(told[key]) for key in ("version", *Conventions.model_fields) if key in told}
+    identity = {"policy": known.pop("version", settings.policy_address)} | known
+    return Player(client, identity | client.model_dump(mode="json"), served=served)
+
+
+def _of_checkpoint(settings: PlaySettings, progress: Progress, weights: bool) -> Player:
+    progress.doing(f"fetching {settings.checkpoint_path}")
+    named = settings.model_dump(include={"checkpoint_path", "revision", "adapter_path", "dtype"})
+    setup = setup_for(GenerateSettings.model_validate(named | {"output_dir": "-"}))
+    card, adapter = setup.card, setup.adapter_of("generator")
+    if not (rules := conventions_of(card, settings.policy, adapter)):
+        raise UserError(f"{KEY}: {card.source.path} is no policy. Give --policy or --policy-file.")
+    check_fit(rules, card, setup.embodiments)
+    source = card.source
+    if card.transformer:
+        source = GeneratorSettings(path=source.path, revision=source.revision)
+    digest = fingerprint(model_folder(source, key=KEY)) if weights else ""
+    digest += sampled_digest([adapter_file(adapter)]) if adapter and weights else ""
+    identity = {"policy": digest, "dtype": settings.dtype}
+    identity |= rules.model_dump(mode="json", exclude={"family", "action_stats_path"})
+    return Player(_client(rules.model_dump(include={*OF_A_CLIENT})), identity, (setup, rules))
+
+
+def _client(values: dict[str, Any]) -> Client:
+    try:
+        return Client.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            explain_value(f"--{problem['loc'][0]}".replace("_", "-"), problem)
+        ) from None

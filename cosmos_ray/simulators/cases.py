@@ -1,0 +1,44 @@
+"""From settings to cases, and to what a simulator's actor is built from. Nothing is started."""
+
+from collections.abc import Sequence
+
+from cosmos_ray.cluster.layout import Demand
+from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.simulator import MAX_CASES, SimulatorSettings
+from cosmos_ray.errors import UserError
+from cosmos_ray.protocols.episodes import Staging
+from cosmos_ray.protocols.simulator import Case
+from cosmos_ray.simulators import Suite, suite_of
+
+SIMULATOR = "cosmos_ray.workers.simulator:SimulatorWorker"
+USUAL_SIDE = 256
+
+
+def cases_of(
+    suite: Suite, tasks: Sequence[int] | None, starts: Sequence[int], keys: tuple[str, str]
+) -> list[Case]:
+    """Start by start, so that the first few of them cover the tasks evenly."""
+    tasks = tasks or range(suite.tasks or 1)
+    for key, numbers, count in zip(keys, (tasks, starts), (suite.tasks, suite.starts), strict=True):
+        if count and max(numbers) >= count:
+            raise UserError(f"{key}: this simulator has 0 to {count - 1}, and no {max(numbers)}.")
+    if len(tasks) * len(starts) > MAX_CASES:
+        raise UserError(f"{' and '.join(keys)} make over {MAX_CASES:,} cases.")
+    return [Case(task, start) for start in starts for task in tasks]
+
+
+def demand_of(settings: SimulatorSettings) -> Demand:
+    suite_of(settings.name, "simulator.name")
+    return Demand("simulator", settings.workers, settings.cpus, False, settings.runtime_env)
+
+
+def staging_of(settings: SimulatorSettings, rules: Conventions | None) -> Staging:
+    """Cameras render at the height that the policy was trained on."""
+    suite = suite_of(settings.name, "simulator.name")
+    return Staging(
+        suite.factory,
+        settings.args | suite.args,
+        settings.max_steps or suite.max_steps,
+        (*rules.camera_keys, *rules.state_keys) if rules else None,
+        rules.image_height if rules else USUAL_SIDE,
+    )

@@ -1,0 +1,44 @@
+"""An engine that reads the frozen weights itself, and is sent the trained ones."""
+
+import torch
+
+from cosmos_ray.engines.base import require_complete
+from cosmos_ray.models import build_model
+from cosmos_ray.models.source import model_folder
+from cosmos_ray.models.tuning import Tuning
+from cosmos_ray.parallel.sharding import load_shards
+from cosmos_ray.parallel.world import World
+from cosmos_ray.protocols.batch import Handle
+from cosmos_ray.protocols.roles import TrainerSpec
+
+
+class Follower:
+    def __init__(self, source: TrainerSpec, device: torch.device, home: torch.device) -> None:
+        """It computes on `device`. Its weights start out on `home`, an adapter's unmerged."""
+        self._device, self.model = device, build_model(model_folder(source.model), source)
+        tuning, self.library = Tuning(self.model, source), self.model.library
+        dtype = getattr(torch, source.settings.precision(device.type))  # type: ignore[arg-type]
+        for parameter in self.library.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(dtype)
+        load_shards(self.library, World(0, 1, home), tuning.initial)
+        self._trained, self._missing = set(tuning.rates), set(tuning.rates)
+        self._version = 0
+
+    def begin_sync(self) -> None:
+        self._missing = set(self._trained)
+
+    @torch.no_grad()
+    def load_bucket(self, handle: Handle) -> None:
+        (fields,) = handle.get().values()
+        for name, tensor in fields["bucket"].tensors():
+            self.library.get_parameter(name).copy_(tensor)
+            self._missing.remove(name)
+        if self._device.type == "cuda":  # the trainer is about to refill the bucket
+            torch.cuda.synchronize()
+
+    def end_sync(self, version: int) -> None:
+        require_complete(self._missing)
+        self._version = version
+
+    def close(self) -> None:
+        self.begin_sync()

@@ -51,6 +51,14 @@ def cosmos3(tmp_path_factory, vlm):
     return checkpoint
 
 
+@pytest.fixture(scope="session")
+def pusher(tmp_path_factory):
+    """The run of a small policy that pushes the puck home now and then."""
+    from tests.policies import clone
+
+    return clone(tmp_path_factory.mktemp("pusher"), "rl.max_steps=150", "rl.optimizer.lr=0.006")
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -114,7 +114,7 @@ class TrainedPolicy(TrainedModel):
         """There is no library to ask."""
 
     def stored_in(self, file: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        origin, tensors = self._origin, {}
+        origin, tensors = self._origin, dict[str, Tensor]()
         wanted = {key for key, place in origin.file_of.items() if place == file}
         here = {
             name: own for name, keys in (origin.keys or {}).items() if (own := wanted & {*keys})

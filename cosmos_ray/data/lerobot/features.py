@@ -54,7 +54,7 @@ def fitted_plainly(robot: RobotData, usual: dict[str, Any], folder: Folder) -> d
     state = ("observation.state",) * bool(sensed) if robot.state is None else robot.state
     _require("cameras", cameras, folder)
     actions = robot.actions or ("action",)
-    values = {
+    values: dict[str, Any] = {
         "action_normalization": "quantile",
         "raw_action_dim": _count("actions", actions, folder),
     }

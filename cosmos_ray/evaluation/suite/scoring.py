@@ -48,7 +48,8 @@ def evaluate(match: Match, settings: EvalSettings, folder: Place, venue: Venue) 
         if ledger.entries:
             ledger.write()
     entries = [ledger.entries[case] for case in cases]
-    results = {"suite": settings.simulator.name, "confidence": CONFIDENCE} | _summary(entries)
+    results: dict[str, Any] = {"suite": settings.simulator.name, "confidence": CONFIDENCE}
+    results |= _summary(entries)
     results["tasks"] = [
         {"task": task, "prompt": max(each.prompt for each in own)} | _summary(own)
         for task in sorted({each.task for each in entries})

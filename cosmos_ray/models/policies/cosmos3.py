@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,6 +62,7 @@ class _UniPC(Euler):
 class Cosmos3Acting(FlowPolicy):
     """A row's noise has only the values that are generated."""
 
+    library: Any
     spare_keys = ("^lm_head.", "^norm.")
 
     def __init__(self, folder: Path, rules: Conventions, source: ModelSource) -> None:

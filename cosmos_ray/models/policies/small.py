@@ -98,7 +98,7 @@ class SmallPolicy(FlowPolicy):
                 Image.fromarray(each).resize(size, Image.Resampling.BILINEAR)
                 for each in observation.images
             ]
-            inputs["pictures"] = np.stack(pictures)
+            inputs["pictures"] = np.stack([np.asarray(each) for each in pictures])
         return inputs
 
     def condition(self, inputs: dict[str, Tensor]) -> Tensor:

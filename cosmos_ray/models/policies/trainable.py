@@ -90,9 +90,14 @@ class TrainablePolicy(nn.Module):
         self.place(device)
         family, zeros = self.family, np.zeros(self.family.shape, np.float32)
         inputs = family.read(blank_observation(family.rules))
-        fields = {"inputs": inputs, "x": zeros, "next": zeros, "levels": np.float32([0.5, 0.5, 0])}
+        fields = {
+            "inputs": inputs,
+            "x": zeros,
+            "next": zeros,
+            "levels": np.array([0.5, 0.5, 0], "f"),
+        }
         retaken = self(MicroBatch([], [fields], device), Retake(1.0))
-        return sum(each.sum() for each in retaken if each is not None) * 0
+        return torch.cat([each for each in retaken if each is not None]).sum() * 0
 
     def _condition(self, rows: Sequence[Inputs]) -> object:
         return self.family.condition(stacked(rows, self.family.device))

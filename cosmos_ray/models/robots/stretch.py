@@ -27,7 +27,9 @@ class Stretch:
     cameras: list[dict[str, Any]]
 
     def as_part(self) -> dict[str, Any]:
-        part = vars(self) | {"path": self.cameras[0]["path"] if self.cameras else ""}
+        part: dict[str, Any] = vars(self) | {
+            "path": self.cameras[0]["path"] if self.cameras else ""
+        }
         for name in ("actions", "state"):
             part[f"{name}_width"] = part[name].shape[1]
             part[name] = base64.b64encode(part[name].astype("<f4").tobytes()).decode()

@@ -143,7 +143,7 @@ def _can_render(env: Any, args: dict[str, Any]) -> bool:
 
 def _is_picture(space: Any) -> bool:
     """Bytes of [H, W], [H, W, C] or [C, H, W], with one or three channels."""
-    shape = space.shape or ()
+    shape: tuple[int, ...] = space.shape or ()
     if (
         space.dtype != np.uint8
         or len(shape) not in (2, 3)

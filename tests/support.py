@@ -143,8 +143,8 @@ def train(recipe, *overrides, progress=None):
 @contextmanager
 def started_team(recipe, *overrides, on_ray=False):
     """A recipe's roles with their first weights published, and its algorithm."""
-    loaded, progress = load_recipe(recipe, overrides), Transcriber()
-    algorithm, device = algorithm_of(loaded), loaded.cluster.device
+    loaded = load_recipe(recipe, overrides) if isinstance(recipe, str | Path) else recipe
+    algorithm, device, progress = algorithm_of(loaded), loaded.cluster.device, Transcriber()
     with ExitStack() as stack:
         if on_ray:
             from cosmos_ray.cluster.placement import reserve

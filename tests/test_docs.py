@@ -5,12 +5,14 @@ import pytest
 import yaml
 
 from cosmos_ray.algorithms import ALGORITHMS, algorithm_class
+from cosmos_ray.cli import suite
 from cosmos_ray.cli.main import main, parse
 from cosmos_ray.cli.serve import settings_from
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.validate import dotted_keys
 from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.evaluation.suite.settings import EvalSettings, RecordSettings
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings
@@ -39,7 +41,20 @@ def anchors(text):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_key_is_documented(name):
-    assert [k for k in dotted_keys(algorithm_class(name).recipe_type) if f"`{k}`" not in TEXT] == []
+    keys = dotted_keys(algorithm_class(name).recipe_type)
+    conventions = {f"policy.{key}" for key in Conventions.model_fields}  # as `serve` has them
+    assert [key for key in keys if f"`{key}`" not in TEXT and key not in conventions] == []
+
+
+def test_every_flag_of_suites_is_documented_and_every_command_parses():
+    page = PAGES[ROOT / "docs/simulators.md"]
+    keys = {*EvalSettings.model_fields, *RecordSettings.model_fields}
+    flags = {f"--{key.replace('_', '-')}" for key in keys - {*suite.SECTIONS}}
+    assert {flag for flag in flags if f"`{flag}`" not in page} == set()
+    commands = re.findall(r"^cosmos-ray ((?:eval|record) --suite .*)", TEXT, re.MULTILINE)
+    assert len(commands) > 5
+    for words in map(shlex.split, commands):
+        suite.settings_from(parse(words), RecordSettings if words[0] == "record" else EvalSettings)
 
 
 def test_every_field_and_flag_of_generate_is_documented():

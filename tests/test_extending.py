@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM
 
 import cosmos_ray
 from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.errors import UserError
 from cosmos_ray.models.language import model as language
 from tests import support
+from tests.policies import FEW, outcomes, play
 from tests.support import Transcriber, history, train, write_recipe
 
 pytestmark = pytest.mark.runs
@@ -38,7 +40,8 @@ def overrides_with(word):
 
 def test_every_example_has_a_test_and_every_command_composes():
     assert len(BLOCKS) == len(FILES)
-    assert set(FILES) == {"olmo.py", "faq.py", "length.py", "focal.py", "target.py"}
+    names = {"olmo", "faq", "length", "focal", "target", "slider", "tiny_flow"}
+    assert set(FILES) == {f"{name}.py" for name in names}
     for recipe, *overrides in COMMANDS:
         load_recipe(recipe, overrides)
 
@@ -109,3 +112,16 @@ def test_early_stopping_waits_as_long_as_the_command_says(tmp_path, tiny_model):
     recipe = write_recipe(tmp_path, tiny_model, 30, "sft")
     still = ["rl.max_steps=9", "rl.optimizer.lr=0", "rl.validation={enabled: true, every_steps: 1}"]
     assert train(recipe, *overrides_with("early_stopping"), *still).step == 3
+
+
+def test_the_simulator_and_the_policy_are_recorded_cloned_improved_and_scored():
+    recording, scoring = map(shlex.split, re.findall(r"cosmos-ray ((?:record|eval) .*)", PAGE))
+    cloning, practising = (command for command in COMMANDS if "policy_quickstart" in command[0])
+    assert play(recording[0], recording[-1], *recording[1:-2]) == 0
+    train(*cloning, "rl.max_steps=80", "rl.optimizer.lr=0.02")
+    run = train(*practising, *FEW.split()).output_dir
+    assert min(history(run, "train/grad_norm")) > 0
+    assert play(scoring[0], scoring[-1], *scoring[1:-2]) == 0
+    assert sum(success for _, _, success, _ in outcomes(scoring[-1])) >= 40
+    with pytest.raises(UserError, match="a checkpoint cannot name code"):
+        play("eval", "other", "--suite=push", "--checkpoint-path", run)

@@ -27,7 +27,7 @@ _FLAGS = {  # of the simulator's settings
     "cpus": "simulator_cpus",
     "timeout_s": "simulator_timeout_s",
 }
-_ELSEWHERE = ("output_dir", "simulator", "cluster", "policy")
+SECTIONS = ("output_dir", "simulator", "cluster", "policy")
 
 
 def add_arguments(parser: argparse.ArgumentParser, kind: type[PlaySettings] = EvalSettings) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: type[PlaySettings] = Ev
     add_flag(parser, "output_dir", "-o", dest="play.output_dir", **place)
     add_flag(parser, "dry_run", action="store_true", help="count the cases, and stop")
     for key, field in kind.model_fields.items():
-        if key not in _ELSEWHERE:
+        if key not in SECTIONS:
             add_field(parser, key, f"play.{key}", field)
     group = parser.add_argument_group("simulators (docs/simulators.md)")
     for key, field in SimulatorSettings.model_fields.items():
@@ -60,7 +60,7 @@ def settings_from(arguments: argparse.Namespace, kind: type[PlaySettings]) -> An
         return kind.model_validate(values)
     except ValidationError as error:
         section, *inside = (problem := error.errors()[0])["loc"]
-        key = str(inside[0] if inside and section in _ELSEWHERE else section)
+        key = str(inside[0] if inside and section in SECTIONS else section)
         flag = _FLAGS.get(key, key) if section == "simulator" else key
         raise UserError(explain_value(f"--{flag.replace('_', '-')}", problem)) from None
 

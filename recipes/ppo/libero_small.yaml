@@ -3,7 +3,7 @@ about:
   purpose: The policy of sft/libero_small improves by PPO on its LIBERO task.
   hardware: 16 CPU cores, and a GPU to render with
   next_steps:
-    - "Film it: cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-9 --checkpoint-path RUN -o outputs/bowl_ppo"
+    - "Film it: cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o outputs/bowl_ppo"
 
 algorithm: joint_ppo
 
@@ -19,7 +19,7 @@ simulator:
 
 data:
   tasks: 0
-  starts: 10-49
+  starts: 25-49
 
 rollout:
   batch_size: 1
@@ -30,7 +30,7 @@ trainer:
 rl:
   max_steps: 30
   save_every: 5
-  episodes_per_iteration: 80
+  episodes_per_iteration: 75
   minibatch_size: 256
   ppo_epochs: 4
   critic_warmup_iterations: 1
@@ -43,5 +43,5 @@ rl:
     enabled: true
     before_training: true
     every_steps: 10
-    starts: 0-9
+    starts: 0-24
     shown: 2

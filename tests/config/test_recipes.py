@@ -2,6 +2,7 @@ import pytest
 
 from cosmos_ray.config.catalog import group_options, shipped_recipes
 from cosmos_ray.config.generator import FlowRecipe
+from cosmos_ray.config.policy import PolicyRecipe
 from cosmos_ray.controller.plan import load_recipe
 from cosmos_ray.errors import UserError
 
@@ -26,7 +27,7 @@ def test_every_recipe_takes_every_group_option(name):
     for group, options in group_options().items():
         if group == "variant" and plain.algorithm != "grpo":
             continue
-        if isinstance(plain, FlowRecipe):  # the groups are of language models and their rows
+        if isinstance(plain, FlowRecipe | PolicyRecipe):  # the groups are for language models
             continue
         recipes = [load_recipe(name, [f"{group}={option}"]) for option in options]
         assert len({recipe.model_dump_json() for recipe in recipes}) == len(options)

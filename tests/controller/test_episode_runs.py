@@ -1,6 +1,7 @@
 """Policies of every family clone, practise, and are served, with their roles in this process."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -13,7 +14,7 @@ from cosmos_ray.config.conventions import POLICY_FILE
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import weight_files
 from cosmos_ray.serving.messages import Act
-from tests import robots, support
+from tests import alpagym, robots, support
 from tests.cosmos3 import footage
 from tests.libero_support import libero_assets
 from tests.policies import clone, outcomes, play, practise
@@ -121,6 +122,29 @@ def test_weights_that_fail_to_load_are_an_error(pusher, tmp_path, damage, messag
         practise(tmp_path / "start", tmp_path / "run")
     with pytest.raises(UserError, match=message):
         play("eval", tmp_path / "eval", "--suite=push", "--checkpoint-path", tmp_path / "start")
+
+
+def test_grpo_teaches_a_policy_of_ones_own_to_drive_through_alpagyms_protocol(tmp_path):
+    (tmp_path / "start").mkdir()
+    page = (support.ROOT / "docs/extending.md").read_text()
+    (tmp_path / "driver.py").write_text(re.search(r"(?s)# tiny_flow.py(.*?)```", page)[1])
+    rules = {"domain_name": "car", "raw_action_dim": 2, "action_chunk_size": 2, "num_steps": 2}
+    rules |= {"camera_keys": [], "state_keys": ["observation/route"], "state_dim": 4}
+    rules |= {"state_offset": [0] * 4, "state_scale": [4] * 4}
+    rules |= {"action_offset": [0, 0], "action_scale": [0.3, 0.3]}
+    overrides = [f"policy.{key}={json.dumps(value)}" for key, value in rules.items()]
+    overrides += [f"model.path={tmp_path}/start", f"model.family={tmp_path}/driver.py:TinyFlow"]
+    overrides += ["model.from_scratch=true", f"job.output_dir={tmp_path}/run", "data.tasks=0-1"]
+    overrides += ["rl.max_steps=16", "rl.episodes_per_iteration=12", "rl.optimizer.lr=0.02"]
+    overrides += ["rl.optimizer.schedule=linear"]
+    overrides += ["rl.noise_level=1", "rl.minibatch_size=100", "trainer.micro_batch_size=100"]
+    overrides += ["rl.validation={enabled: true, before_training: true, starts: 0-3}"]
+    with alpagym.serving(ticks=3, cameras=()) as runtime:
+        args = json.dumps(runtime.args(cameras=[], history=2, route=2))
+        run = train("grpo/alpagym", *overrides, f"simulator.args={args}").output_dir
+    assert len(runtime.played) == 16 * 12 + 2 * 8
+    before, after = history(run, "val/reward_mean")
+    assert after > before + 0.3
 
 
 def start_of(family, folder, cosmos3):

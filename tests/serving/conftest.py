@@ -7,6 +7,7 @@ import pytest
 from cosmos_ray.cli.main import main
 from cosmos_ray.processes import environment
 from tests import support, vision
+from tests.policies import practise
 from tests.services import free_ports
 from tests.serving.server import SMALL_DROID, TOKEN, Client, libero, png
 
@@ -60,7 +61,12 @@ def tuned(tmp_path_factory, cosmos3):
 
 
 @pytest.fixture(scope="session")
-def server(cluster, tmp_path_factory, cosmos3, tuned, sites):
+def practised(tmp_path_factory, pusher):
+    return practise(pusher, tmp_path_factory.mktemp("practised") / "run")
+
+
+@pytest.fixture(scope="session")
+def server(cluster, tmp_path_factory, cosmos3, tuned, sites, practised):
     """One Serve instance with every kind of endpoint, behind two gateways."""
     from ray import serve
 
@@ -77,6 +83,7 @@ def server(cluster, tmp_path_factory, cosmos3, tuned, sites):
         "nano": both,
         "libero": {"setup": nano, "policy": libero(folder)},
         "droid": {"setup": nano, "policy": SMALL_DROID},
+        "pusher": {"setup": {"checkpoint_path": str(practised)}},
         "judge": {"reward": f"{support.REWARDS}:digit_share"},
     }
     settings = read_settings({"app": app, "models": models})

@@ -11,10 +11,15 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from peft import PeftModel
 from websockets.exceptions import InvalidStatus
 
+from cosmos_ray.engines.actions import ActionSampler
+from cosmos_ray.errors import UserError
+from cosmos_ray.models.policies.network import load_policy
+from cosmos_ray.models.robots.transforms import commands_of, observation_of
 from tests import cosmos3 as tiny
 from tests import support
 from tests.inference.test_reasoner import LENGTH, ONLY_LETTERS, Stock, ask
-from tests.serving.server import HIGH, LOW, PICTURE, TOKEN, data_url, droid_observation, png
+from tests.policies import outcomes, play
+from tests.serving.server import HIGH, LOW, PICTURE, TOKEN, data_url, droid_observation, png, served
 
 pytestmark = pytest.mark.ray
 
@@ -116,6 +121,33 @@ def test_openpis_client_drives_droid(server):
         robots[0].infer({k: v for k, v in droid_observation().items() if "joint" not in k})
     with pytest.raises(InvalidStatus, match="403"):
         WebsocketClientPolicy("127.0.0.1", server.port, "another-token")
+
+
+def test_a_ppo_export_gives_openpis_client_the_actions_that_it_gives_in_process(server, practised):
+    rules = served(practised).conventions
+    family = load_policy(practised / "export", rules, torch.device("cpu"), torch.float32)
+    robot = WebsocketClientPolicy(f"ws://127.0.0.1:{server.port}/policies/pusher", None, TOKEN)
+    for seed, state in enumerate(np.random.default_rng(0).uniform(-0.5, 0.5, (3, 4))):
+        sent = {"prompt": "push the puck onto the goal", "observation/state": state, "seed": seed}
+        (decision,) = ActionSampler(family).act([observation_of(sent, rules, seed)])
+        expected = commands_of(decision.actions, sent, rules)
+        np.testing.assert_allclose(robot.infer(sent)["actions"], expected, atol=1e-6)
+    with pytest.raises(RuntimeError, match="seed: send a whole number"):
+        robot.infer(sent | {"seed": -1})
+
+
+def test_eval_by_address_has_the_outcomes_of_eval_by_checkpoint(
+    server, practised, tmp_path, monkeypatch
+):
+    words = ["--suite=push", "--starts=0-11", "--lanes=3"]
+    by_address = [*words, "--policy-address", f"{server.url}/policies/pusher"]
+    with pytest.raises(UserError, match="COSMOS_RAY_TOKEN"):
+        play("eval", tmp_path / "served", *by_address)
+    monkeypatch.setenv("COSMOS_RAY_TOKEN", TOKEN)
+    play("eval", tmp_path / "served", *by_address)
+    play("eval", tmp_path / "loaded", *words, "--checkpoint-path", practised)
+    assert outcomes(tmp_path / "served") == outcomes(tmp_path / "loaded")
+    assert {success for _, _, success, _ in outcomes(tmp_path / "served")} == {True, False}
 
 
 def test_libero_by_http_and_by_websocket_is_generates_wam_denormalised(server, cosmos3, tmp_path):

@@ -15,6 +15,10 @@ STATE_STATISTICS = {"state_offset", "state_scale"}
 COSMOS3 = "cosmos3"
 MAX_PROMPT_CHARACTERS = 200_000
 VIEWS = ("ego", "third_person", "wrist", "concat", "top_down_2d", "video_game")
+_OF_COSMOS3 = (
+    *("image_key", "layout", "image_width", "resolution", "view_point", "view_description"),
+    *("format_prompt_as_json", "guidance", "guidance_interval", "shift", "decode_video"),
+)
 
 
 def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
@@ -95,6 +99,14 @@ class Conventions(Section):
             raise ValueError(
                 f"action_steps is over the action_chunk_size, {self.action_chunk_size}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        idle = ("family_args",) if self.family == COSMOS3 else _OF_COSMOS3
+        for key in idle if self.family.isidentifier() else ():  # a user's class may read any
+            if not self.is_default(key):
+                raise ValueError(f"{key} has no effect on the family {self.family}")
         return self
 
     @property

@@ -27,6 +27,7 @@ from cosmos_ray.simulators import suite_of
 from cosmos_ray.simulators.cases import cases_of
 
 _OF_ANY_ROBOT = {"family", "family_args", "action_chunk_size", "num_steps", "action_normalization"}
+_OF_ANY_ROBOT |= {"deterministic_seed"}
 
 
 def with_model_kind(recipe: PolicyRecipe) -> Any:
@@ -75,6 +76,8 @@ def _to_play(recipe: EpisodeRecipe, card: Card, progress: Progress) -> PolicyOve
             "or give them under `policy`."
         )
     check_fit(rules, card, PUBLISHED | card.embodiments)
+    if rules.deterministic_seed and recipe.rl.validation.seed:
+        raise UserError("rl.validation.seed has no effect unless policy.deterministic_seed=false.")
     if rules.family == COSMOS3 and not rules.image_width:  # as simulators' square cameras give it
         width = rules.image_height * len(rules.camera_keys)
         rules = rules.model_copy(update={"image_width": width})
@@ -99,7 +102,7 @@ def _to_clone(recipe: Any, card: Card, progress: Progress) -> RobotData:
     known &= not recipe.model.from_scratch
     before = validated(usual, "model.path") if known else None
     if not known:
-        usual = {"deterministic_seed": False} | {k: usual[k] for k in _OF_ANY_ROBOT & usual.keys()}
+        usual = {key: usual[key] for key in _OF_ANY_ROBOT & usual.keys()}
         usual["domain_name"] = _name_in(folders[0])
     given["family_args"] = usual.get("family_args", {}) | given.get("family_args", {})
     values = fitted_plainly(asked, usual, folders[0]) | given
@@ -112,6 +115,8 @@ def _to_clone(recipe: Any, card: Card, progress: Progress) -> RobotData:
         k: v for k, v in values.items() if k in given or k not in STATISTICS | STATE_STATISTICS
     }
     rules = validated(robot.with_given_statistics(values, asked), "data.robot")
+    if rules.state_keys and not rules.history_length:
+        raise UserError("data.robot.history_length is 0. For no state, set data.robot.state=[].")
     rules = robot.with_kept_statistics(rules, before, recipe, asked, progress)
     settled = asked.model_copy(update=_settled(rules) | features)
     progress.say(

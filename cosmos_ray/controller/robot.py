@@ -14,6 +14,7 @@ from cosmos_ray.config.conventions import (
     preset_in,
     preset_values,
 )
+from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.config.robot import OF_SAMPLING, OF_THE_CLIENT, RobotData
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.sizes import canvas_for
@@ -117,12 +118,17 @@ def _measured(robot: RobotData, training: RowSet, progress: Progress) -> RobotDa
 
 
 def robot_identity(recipe: Recipe) -> dict[str, Any]:
-    key = "policy" if hasattr(recipe, "policy") else "data.robot"
-    if (robot := getattr(recipe, "policy", None) or getattr(recipe.data, "robot", None)) is None:
+    free = {"preset", "keep_statistics", "action_stats_path", "family"}  # a user's file may move
+    if isinstance(recipe, EpisodeRecipe):  # here sampling defines a decision, and so its value
+        world = {"simulator.name": recipe.simulator.name.rpartition(":")[2].lower()}
+        rules = recipe.policy.model_dump(mode="json", exclude=free)
+        return world | {f"policy.{key}": value for key, value in rules.items()}
+    if (robot := getattr(recipe.data, "robot", None)) is None:
         return {}
-    free = {*OF_SAMPLING, *OF_THE_CLIENT, "preset", "keep_statistics", "action_stats_path"}
-    free |= {"family"}  # a user's file may move
-    return {f"{key}.{k}": v for k, v in robot.model_dump(mode="json", exclude=free).items()}
+    free |= OF_SAMPLING | OF_THE_CLIENT
+    if robot.family in (None, COSMOS3):
+        free |= {"family_args", *STATE_STATISTICS}
+    return {f"data.robot.{k}": v for k, v in robot.model_dump(mode="json", exclude=free).items()}
 
 
 def policy_files(recipe: Recipe) -> dict[str, str]:
@@ -193,7 +199,8 @@ def with_kept_statistics(
     if not (before and before.action_scale):
         return rules
     patterns = getattr(recipe.model, "reinit", ())
-    changed = sorted(key for key in _MEANING if getattr(rules, key) != getattr(before, key))
+    meaning = _MEANING - ({"fps"} if rules.family != COSMOS3 else set())  # others store no rate
+    changed = sorted(key for key in meaning if getattr(rules, key) != getattr(before, key))
     reasons = {
         "the recipe has its own": rules.action_scale,
         "data.robot.keep_statistics is false": not robot.keep_statistics,

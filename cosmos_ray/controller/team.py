@@ -25,6 +25,7 @@ from cosmos_ray.controller.roles import (
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch
+from cosmos_ray.protocols.episodes import Sight
 from cosmos_ray.protocols.roles import (
     EngineSpec,
     FlowRolloutSpec,
@@ -35,7 +36,7 @@ from cosmos_ray.protocols.roles import (
     SimulatorSpec,
     TrainerSpec,
 )
-from cosmos_ray.simulators.cases import SIMULATOR, demand_of, staging_of
+from cosmos_ray.simulators.cases import SIMULATOR, demand_of, sight_of, staging_of
 
 R = TypeVar("R", bound=Role)
 DATA_CPUS = 0.1  # kept free for each of Ray Data's actors
@@ -99,7 +100,7 @@ class Team:
             self._progress.doing(f"starting the {name} workers")
             wait()
         for world in self._all(SimulatorRole):
-            world.arena.describe()
+            world.arena.describe(self._arguments[world.name][0].sight.fps)
 
     def trainer(self, name: str = "trainer") -> TrainerRole:
         return self._named(name, TrainerRole)
@@ -198,7 +199,8 @@ class Team:
             return spec, self._specs[spec.source], device
         if isinstance(spec, SimulatorSpec):
             self._roles[name] = SimulatorRole(name, new_group(name, SIMULATOR), stage, spec)
-            return (staging_of(spec.settings, rules_of(recipe)),)
+            rules = rules_of(recipe)
+            return (staging_of(spec.settings, sight_of(rules) if rules else Sight()),)
         if isinstance(spec, PolicyRolloutSpec):
             group = new_group(name, "cosmos_ray.workers.policy_rollout:PolicyRolloutWorker")
             world = self._named(spec.world, SimulatorRole)

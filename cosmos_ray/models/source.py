@@ -53,7 +53,7 @@ def model_folder(model: ModelSource, weights: bool = True, key: str = "model.pat
     if model.part:
         return _part_folder(model, weights, key)
     if model.is_policy:
-        return _policy_folder(model, weights, key)
+        return _policy_folder(model, weights and not getattr(model, "from_scratch", False), key)
     if _on_hub(model):
         return _download(model, weights, key)
     place, folder = locate(model.path, key), model_files(model, ["config.json", *_SMALL_FILES], key)

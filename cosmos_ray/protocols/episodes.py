@@ -12,15 +12,25 @@ from cosmos_ray.protocols.simulator import Case
 
 
 @dataclass(frozen=True)
+class Sight:
+    """What a policy looks at. None stands for all that the simulator has of that kind."""
+
+    cameras: tuple[str, ...] | None = None
+    sensors: tuple[str, ...] | None = None
+    side: int = 256
+    history: int = 1  # steps of each sensor
+    fps: int | None = None  # that it was trained at
+
+
+@dataclass(frozen=True)
 class Staging:
     """What a simulator's actor is built from. Its environment may lack Pydantic."""
 
     factory: str
     args: dict[str, Any]
     max_steps: int
-    keys: tuple[str, ...] | None  # that the policy looks at; None for all that a robot has
-    side: int
-    recorded: tuple[str, ...] | None = ()  # the keys kept at every step; None likewise
+    sight: Sight
+    recorded: tuple[str, ...] | None = ()  # the keys kept at every step; None for all
 
 
 @dataclass(frozen=True)

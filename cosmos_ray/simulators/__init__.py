@@ -18,6 +18,7 @@ class Suite:
     starts: int | None = None  # for each task; None if any seed will do
     max_steps: int = 1000
     lanes: int = 1  # that `eval` and `record` give an actor
+    limit_arg: str | None = None  # by which it learns of a limit that a user sets
 
 
 _LIBERO = {  # tasks, and the step limits that published figures use
@@ -38,7 +39,8 @@ SUITES = {
 
 def suite_of(name: str, key: str) -> Suite:
     if name[: len(GYM)].lower() == GYM:
-        return Suite(f"{__name__}.gym:Gym", {"id": name[len(GYM) :]}, tasks=1)
+        args, limit = {"id": name[len(GYM) :]}, "max_episode_steps"
+        return Suite(f"{__name__}.gym:Gym", args, tasks=1, max_steps=100_000, limit_arg=limit)
     if suite := SUITES.get(name.strip().lower().replace("-", "_")):
         return suite
     if ":" in name:

@@ -40,7 +40,7 @@ class Arena:
     def replaced(self) -> int:
         return sum(self._lives)
 
-    def describe(self) -> Offer:
+    def describe(self, fps: int | None = None) -> Offer:
         """Starts a simulator in each actor. One that cannot start is the user's to mend."""
 
         async def ask_all() -> list[Any]:
@@ -49,7 +49,13 @@ class Arena:
             return await asyncio.gather(*(ask(rank, "describe", (), limit) for rank in ranks))
 
         self._progress.doing(f"starting {self._settings.name}")
-        return asyncio.run(ask_all())[0][0]
+        offer = asyncio.run(ask_all())[0][0]
+        if fps not in (None, offer.fps):
+            self._progress.say(
+                f"warning: the policy's fps is {fps}, and the simulator takes {offer.fps} commands "
+                "a second."
+            )
+        return offer
 
     def play(
         self,

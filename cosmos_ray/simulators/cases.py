@@ -6,12 +6,11 @@ from cosmos_ray.cluster.layout import Demand
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.simulator import MAX_CASES, SimulatorSettings
 from cosmos_ray.errors import UserError
-from cosmos_ray.protocols.episodes import Staging
+from cosmos_ray.protocols.episodes import Sight, Staging
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.simulators import Suite, suite_of
 
 SIMULATOR = "cosmos_ray.workers.simulator:SimulatorWorker"
-USUAL_SIDE = 256
 
 
 def cases_of(
@@ -32,13 +31,16 @@ def demand_of(settings: SimulatorSettings) -> Demand:
     return Demand("simulator", settings.workers, settings.cpus, False, settings.runtime_env)
 
 
-def staging_of(settings: SimulatorSettings, rules: Conventions | None) -> Staging:
+def sight_of(rules: Conventions) -> Sight:
     """Cameras render at the height that the policy was trained on."""
-    suite = suite_of(settings.name, "simulator.name")
+    return Sight(
+        rules.camera_keys, rules.state_keys, rules.image_height, rules.history_length, rules.fps
+    )
+
+
+def staging_of(settings: SimulatorSettings, sight: Sight) -> Staging:
+    suite, limit = suite_of(settings.name, "simulator.name"), settings.max_steps
+    told = {suite.limit_arg: limit} if suite.limit_arg and limit else {}
     return Staging(
-        suite.factory,
-        settings.args | suite.args,
-        settings.max_steps or suite.max_steps,
-        (*rules.camera_keys, *rules.state_keys) if rules else None,
-        rules.image_height if rules else USUAL_SIDE,
+        suite.factory, told | settings.args | suite.args, limit or suite.max_steps, sight
     )

@@ -1,7 +1,7 @@
 """One simulator, and the episode that it is playing."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,12 @@ class Lane:
             self.offer = Offer(tuple(told[0]), tuple(told[1]), self._simulator.fps)
         except (TypeError, AttributeError) as error:
             raise UserError(f"Cannot start {staging.factory}: {describe_failure(error)}") from None
-        every = (*self.offer.cameras, *self.offer.sensors)
-        self._keys, self._recorded = (
-            every if keys is None else keys for keys in (staging.keys, staging.recorded)
-        )
+        offer, sight = self.offer, staging.sight
+        self._cameras = offer.cameras if sight.cameras is None else sight.cameras
+        self._sensors = offer.sensors if sight.sensors is None else sight.sensors
+        every = (*offer.cameras, *offer.sensors)
+        self._recorded = every if staging.recorded is None else staging.recorded
+        self._past: deque[View] = deque(maxlen=max(sight.history - 1, 0))
         self._order: Order | None = None
 
     def begin(self, order: Order) -> tuple[Report, Fields]:
@@ -35,7 +37,8 @@ class Lane:
         self._order, self._steps, self._seen = order, 0, dict[str, Any]()
         self._film: list[np.ndarray] = []
         self._record: dict[str, list[Any]] = defaultdict(list)
-        view = self._look(self._keys)
+        self._past.clear()
+        view = self._look()
         self._prompt = view["prompt"]
         return Report(), {"view": view}
 
@@ -49,20 +52,19 @@ class Lane:
         reward = 0.0
         for command in moves:
             reward += float((step := self._step(command)).reward)
-            ended = bool(step.ended or step.success)
+            ended = bool(step.ended or (step.success and not step.truncated))
             if over := ended or step.truncated or self._steps >= self._staging.max_steps:
                 break
         if not math.isfinite(reward):
             raise ArithmeticError("its reward is not finite")
         if not over:
-            return Report(reward, self._steps), {"view": self._look(self._keys)}
-        fields: Fields = {"view": self._look(self._keys if order.looks_last and not ended else ())}
+            return Report(reward, self._steps), {"view": self._look()}
+        fields: Fields = {"view": self._look(order.looks_last and not ended)}
         fields["film"] = np.stack(self._film) if self._film else None
         fields["record"] = {key: np.stack(rows) for key, rows in self._record.items()}
         self._order = None
-        return Report(
-            reward, self._steps, True, bool(step.success), not ended, self._prompt
-        ), fields
+        last = Report(reward, self._steps, True, bool(step.success), not ended, self._prompt)
+        return last, fields
 
     def close(self) -> None:
         getattr(self._simulator, "close", lambda: None)()
@@ -72,29 +74,33 @@ class Lane:
             if not hasattr(self._simulator, "demonstrate"):
                 raise UserError("--scripted: this simulator has no `demonstrate`.")
             command = self._simulator.demonstrate()
-        before = self._observe(self._recorded) if self._recorded else {}
+        if self._past.maxlen:
+            self._past.append(self._observe(self._sensors))
+        before = {key: self._observe(self._recorded)[key] for key in self._recorded}
         step = self._simulator.step(np.array(command))
         self._steps, self._seen = self._steps + 1, {}
         if before:
-            outcome = {"reward": np.float32(step.reward), "success": np.bool_(step.success)}
-            moved = {"action": np.asarray(command, np.float32).ravel()}
-            for key, value in (
-                {key: before[key] for key in self._recorded} | moved | outcome
-            ).items():
+            before |= {"action": np.asarray(command, np.float32).ravel()}
+            before |= {"reward": np.float32(step.reward), "success": np.bool_(step.success)}
+            for key, value in before.items():
                 self._record[key].append(value)
         return step
 
-    def _look(self, keys: tuple[str, ...]) -> View:
+    def _look(self, wanted: bool = True) -> View:
         """A film takes a frame whenever the policy looks, and at the end."""
+        keys = (*self._cameras, *self._sensors) if wanted else ()
         filmed = self.offer.cameras[:1] if self._order and self._order.filmed else ()
         seen = self._observe((*keys, *filmed, "prompt"))
         self._film += [seen[camera] for camera in filmed]
-        return {key: seen[key] for key in ("prompt", *keys)}
+        view = {key: seen[key] for key in ("prompt", *keys)}
+        for key in self._sensors if wanted and self._past else ():
+            view[key] = np.stack([np.atleast_1d(each[key]) for each in (*self._past, seen)])
+        return view
 
     def _observe(self, keys: tuple[str, ...]) -> View:
         """Nothing is rendered twice in one state."""
         if new := [key for key in dict.fromkeys(keys) if key not in self._seen]:
-            view = self._simulator.observe({*new} - {"prompt"}, self._staging.side)
+            view = self._simulator.observe({*new} - {"prompt"}, self._staging.sight.side)
             self._seen["prompt"] = str(view.get("prompt", ""))
             for key in (key for key in new if key != "prompt"):
                 if key not in view:

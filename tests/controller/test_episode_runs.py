@@ -76,6 +76,8 @@ def test_practice_resumes_to_the_same_bits_and_eval_repeats_its_validation(pushe
     assert found == [history(whole, f"val/{n}")[-1] for n in ("success_rate", "episode_steps_mean")]
     with pytest.raises(UserError, match=r"data\.tasks or data\.starts"):
         practise(pusher, cut, "rl.max_steps=4", "data.starts=2000-2999")
+    with pytest.raises(UserError, match=r"Cannot resume.*policy\.action_steps"):
+        practise(pusher, cut, "rl.max_steps=4", "policy.action_steps=1")
 
 
 def test_the_value_head_warms_up_alone_and_validation_honours_max_samples(pusher, tmp_path):
@@ -85,6 +87,8 @@ def test_the_value_head_warms_up_alone_and_validation_honours_max_samples(pusher
     assert min(history(run, "train/grad_norm")) > 0
     assert history(run, "val/episode_count") == [3, 3]
     assert json.loads((run / "export" / POLICY_FILE).read_text())["action_steps"] == 2
+    with pytest.raises(UserError, match="guidance has no effect on the family small"):
+        practise(pusher, tmp_path / "guided", "policy.guidance=2")
 
 
 def test_pitfall_37_state_and_actions_have_their_own_statistics_in_the_checkpoint(tmp_path):
@@ -209,3 +213,16 @@ def test_a_published_family_clones_a_new_robot_and_serves_it(tmp_path, cosmos3, 
     assert after < 0.9 * before
     sent = {"observation/front": footage(1, 32, 32)[0], "observation/state": np.zeros(5)}
     assert answers(served(run), sent | {"prompt": "Go."}).shape[2] == 3
+
+
+@pytest.mark.parametrize("family", ["pi05", pytest.param("groot", marks=NEEDS_LEROBOT)])
+def test_cloning_for_a_checkpoints_own_robot_keeps_its_conventions(tmp_path, cosmos3, family):
+    start, _, _ = start_of(family, tmp_path / "start", cosmos3)
+    cameras = ("observation.images.image", "observation.images.wrist_image")
+    episodes = robots.episodes_of(cameras, action=7, **{"observation.state": 8})
+    overrides = [f"data.path={robots.write_episodes(tmp_path / 'data', episodes)}"]
+    overrides += [f"model.path={start}", f"job.output_dir={tmp_path}/run", "rl.max_steps=1"]
+    overrides += ["rl.batch_per_replica=2", "data.robot.domain_name=libero"]
+    run = train(f"sft/policy_{family}", *overrides).output_dir
+    before, after = (served(each).conventions.model_dump() for each in (start, run))
+    assert {key for key in before if before[key] != after[key]} - {"domain_name"} == {"fps"}

@@ -16,7 +16,7 @@ from cosmos_ray.evaluation.suite.match import on_ray
 from cosmos_ray.parallel.sharding import whole
 from cosmos_ray.protocols.batch import Batch, Inline, Row
 from cosmos_ray.protocols.simulator import Case
-from tests import support
+from tests import robots, support
 from tests.controller.test_episode_runs import start_of
 from tests.libero_support import libero_assets
 from tests.policies import COUNTER, FEW, clone, outcomes, play, practise
@@ -129,3 +129,35 @@ def test_the_quick_start_gains_twenty_points(tmp_path, monkeypatch, seed):
     print("HELD OUT", seed, rates, round(cloned - began), round(time.monotonic() - cloned))
     assert rates[-1] >= rates[0] + 0.2
     assert records(run / "metrics.jsonl")[-1]["val/episode_count"] == 500
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["groot", "cosmos3"])
+def test_on_a_gpu_a_family_takes_ppo_steps_and_is_scored(cluster, cosmos3, tmp_path, family):
+    start, overrides, recipe = start_of(family, tmp_path / "start", cosmos3)
+    overrides += [f"model.path={start}", f"job.output_dir={tmp_path}/run", "rl.max_steps=2"]
+    overrides += [f"simulator.args.assets={libero_assets()}", "simulator.max_steps=12"]
+    overrides += ["data.tasks=0", "rl.episodes_per_iteration=4", "rl.validation.enabled=false"]
+    run = cosmos_ray.train(recipe, [*overrides, "cluster.device=cuda"]).output_dir
+    print("GAP", family, history(run, "train/logprob_gap_mean"))
+    assert history(run, "train/ratio_mean") == pytest.approx([1, 1], abs=0.05)
+    assert min(history(run, "train/grad_norm")) > 0
+    words = ["--suite=libero_spatial", "--max-samples=2", "--max-steps=12", "--device=cuda"]
+    words += ["--simulator-args", json.dumps({"assets": str(libero_assets())})]
+    assert play("eval", tmp_path / "eval", *words, "--checkpoint-path", run, venue=on_ray) == 0
+    assert [steps for *_, steps in outcomes(tmp_path / "eval")] == [12, 12]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["pi05", "groot"])
+def test_on_a_gpu_a_whole_family_clones(cluster, cosmos3, tmp_path, family):
+    start, _, _ = start_of(family, tmp_path / "start", cosmos3)
+    episodes = robots.episodes_of(lengths=(6, 5), action=3, **{"observation.state": 5})
+    overrides = [f"data.path={robots.write_episodes(tmp_path / 'data', episodes)}"]
+    overrides += [f"model.path={start}", f"job.output_dir={tmp_path}/run", "cluster.device=cuda"]
+    overrides += ["rl.max_steps=12", "rl.batch_per_replica=4", "rl.optimizer.warmup_steps=0"]
+    overrides += ["rl.optimizer.lr=3e-3", "rl.validation.before_training=true", "data.workers=1"]
+    overrides += ["rl.optimizer.freeze_keys=[]", "data.robot.domain_name=arm"]
+    run = cosmos_ray.train(f"sft/policy_{family}", overrides).output_dir
+    before, after = history(run, "val/loss_avg")
+    assert after < 0.9 * before

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import threading
 from contextlib import contextmanager
 
@@ -117,6 +118,7 @@ def test_another_server_is_sent_what_a_robot_has_and_may_drop_a_connection(tmp_p
 
     with openpi_server(answer) as address:
         words = [*counter(tmp_path), "--policy-address", address, "--starts=1", "--action-steps=2"]
+        words += ["--camera-keys", "observation/image"]
         play("eval", tmp_path / "out", *words)
     assert outcomes(tmp_path / "out") == [(0, 1, True, 4)]
     assert [each["observation/state"][0] for each in seen] == [0, 2, 2]
@@ -194,6 +196,25 @@ def test_a_recording_that_is_cut_short_ends_with_each_case_once(tmp_path, monkey
     assert np.bincount(rows_of(tmp_path / "out")["episode_index"]).tolist() == [3, 4, 5]
 
 
+def test_a_recording_whose_episodes_were_deleted_is_made_again(tmp_path):
+    words = [*counter(tmp_path), "--scripted", "--starts=0-2"]
+    play("record", out := tmp_path / "out", *words)
+    for name in ("data", "meta", "videos"):
+        shutil.rmtree(out / name)
+    play("record", out, *words)
+    assert len(rows_of(out)["action"]) == 3 + 4 + 5
+
+
+def test_gymnasium_judges_the_return_at_a_limit_that_the_user_sets(tmp_path, capsys):
+    pytest.importorskip("gymnasium")
+    words = ["--suite=gym:CartPole-v1", "--starts=0", "--max-steps=4", "--videos=0"]
+    words += ["--simulator-args", '{"success_return": 4, "render_mode": null}']
+    with openpi_server(lambda *_: {"actions": np.eye(2)}, {"fps": 20}) as address:
+        play("eval", tmp_path, *words, "--policy-address", address)
+    assert outcomes(tmp_path) == [(0, 0, True, 4)]
+    assert "the policy's fps is 20, and the simulator takes 50" in capsys.readouterr().out
+
+
 def test_the_quick_starts_demonstrations_are_what_record_writes(tmp_path):
     words = "--suite push --scripted --starts 500-507 --keys observation/state --lanes 1"
     play("record", tmp_path / "push", *words.split())
@@ -212,3 +233,5 @@ def test_a_policys_episodes_are_recorded_as_eval_plays_them(tmp_path, pusher):
     assert sorted(lengths) == sorted(steps for *_, steps in outcomes(tmp_path / "eval"))
     with pytest.raises(UserError, match="played with another num_steps"):
         play("eval", tmp_path / "eval", *words, "--num-steps=2")
+    with pytest.raises(UserError, match="--seed has no effect"):
+        play("eval", tmp_path / "other", *words, "--seed=1", "--deterministic-seed")

@@ -164,7 +164,8 @@ def test_a_base_model_and_a_new_robot_have_no_robots_conventions(tmp_path, small
 
 
 def test_the_domain_name_chooses_the_embodiment(small):
-    assert files.published(small, {"domain_name": "LIBERO"}) == files.published(small, {})
+    alias = {"domain_name": "LIBERO"}
+    assert files.published(small, alias) == files.published(small, {}) | alias
     assert rules_of(small, action_chunk_size=4).executed == 4
     with pytest.raises(UserError, match="relative actions"):
         files.published(small, {"domain_name": DROID})

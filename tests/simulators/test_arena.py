@@ -15,7 +15,7 @@ from cosmos_ray.cluster.layout import lay_out
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.config.simulator import SimulatorSettings
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.protocols.episodes import Answer, Order, Pilot, Staging, views_of
+from cosmos_ray.protocols.episodes import Answer, Order, Pilot, Sight, Staging, views_of
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.simulators.arena import Arena
 from cosmos_ray.simulators.cases import SIMULATOR, demand_of
@@ -34,7 +34,7 @@ class Steady(Pilot):
 
     async def decide(self, cohort, looks):
         self.batches.append((cohort, [(look.episode, look.turn) for look in looks]))
-        seen = [float(view[STATE][0]) for view in views_of(looks)]
+        seen = [float(view[STATE].ravel()[-1]) for view in views_of(looks)]
         paces = [self.pace(look.episode) for look in looks]
         return [Answer(np.full((2, 1), pace), own) for pace, own in zip(paces, seen, strict=True)]
 
@@ -55,8 +55,8 @@ class Several:
         return await self._groups[rank].ask(0, method, args)
 
 
-def staging(log, keys=(STATE,), kind=COUNTER, **args):
-    return Staging(kind, {"log": str(log), **args}, 12, keys, 16)
+def staging(log, keys=(STATE,), kind=COUNTER, history=1, **args):
+    return Staging(kind, {"log": str(log), **args}, 12, Sight(keys[1:], keys[:1], 16, history))
 
 
 def orders_for(tasks, starts, **more):
@@ -136,15 +136,26 @@ def test_a_film_reuses_the_policys_pictures_and_adds_the_last(tmp_path):
         (-3.0, None, [0], False),
         (0.125, None, [0, 0.25, 0.5, 0.75, 1, 1.25, 1.5], True),
         (0.5, 3, [0, 1, 1.5], True),
-        (1.0, 3, [0, 2], False),
+        (1.0, 3, [0, 2, 3], True),
     ],
-    ids=["success", "failure", "our limit", "its limit", "success at the limit"],
+    ids=["success", "failure", "our limit", "its limit", "success that is judged at its limit"],
 )
 def test_only_a_time_limit_earns_a_last_look(tmp_path, pace, limit, values, truncated):
     group = Several(1, staging(tmp_path / "log", limit=limit))
     (episode,), _ = played(group, orders_for(1, 1, looks_last=True), Steady(lambda _: pace))
     assert (episode.values, episode.last.truncated) == (values, truncated)
     assert len(episode.rewards) == len(values) - truncated
+
+
+def test_a_policy_with_a_history_sees_the_steps_between_its_looks(tmp_path):
+    class Remembering(Steady):
+        async def decide(self, cohort, looks):
+            seen.append(views_of(looks)[0][STATE].ravel().tolist())
+            return await super().decide(cohort, looks)
+
+    seen, orders = [], [Order(0, Case(0, 2), 0), Order(1, Case(0, 0), 0)]
+    played(Several(1, staging(tmp_path / "log", history=3)), orders, Remembering())
+    assert seen == [[0], [0, 1, 2], [2, 3, 4], [0], [0, 1, 2]]
 
 
 @pytest.mark.parametrize("fault", ["raise", "nan"])

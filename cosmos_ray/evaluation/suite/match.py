@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from cosmos_ray.cluster.group import Group, GroupFactory
@@ -43,8 +43,7 @@ class Match:
 
     @property
     def staging(self) -> Staging:
-        plain = staging_of(self.settings.simulator, None)
-        return replace(plain, keys=self.player.keys, side=self.player.client.image_height)
+        return staging_of(self.settings.simulator, self.player.sight)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -68,9 +67,11 @@ class Match:
             if self.player.checkpoint:
                 policy = stack.enter_context(closing(new_group("policy", POLICY)))
             self.progress.doing("starting the actors")
-            simulators.start(staging)
+            built = simulators.start(staging)
             loaded = policy.start(*self.player.checkpoint, device) if policy else None  # type: ignore[misc]
-            finished = begin((arena := Arena(simulators, settings, self.progress)).describe())
+            built()
+            arena = Arena(simulators, settings, self.progress)
+            finished = begin(arena.describe(staging.sight.fps))
             self.progress.doing("loading the policy")
             if loaded:
                 loaded()

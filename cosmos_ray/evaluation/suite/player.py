@@ -19,6 +19,7 @@ from cosmos_ray.models.cosmos3.card import KEY
 from cosmos_ray.models.cosmos3.lora import adapter_file
 from cosmos_ray.models.source import fingerprint, model_folder, sampled_digest
 from cosmos_ray.progress import Progress
+from cosmos_ray.protocols.episodes import Sight
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class Player:
     served: ServedPilot | None = None
 
     @property
-    def keys(self) -> tuple[str, ...] | None:
-        cameras, state = self.client.camera_keys, self.client.state_keys
+    def sight(self) -> Sight:
+        own = self.client
         if not (self.checkpoint or self.served):
-            return ()
-        return None if cameras is None and state is None else (*(cameras or ()), *(state or ()))
+            return Sight((), (), own.image_height)
+        return Sight(own.camera_keys, own.state_keys, own.image_height, own.history_length, own.fps)
 
 
 def player_of(settings: PlaySettings, progress: Progress, weights: bool) -> Player:
@@ -44,6 +45,8 @@ def player_of(settings: PlaySettings, progress: Progress, weights: bool) -> Play
     progress.doing(f"connecting to {settings.policy_address}")
     told = (served := ServedPilot(settings.policy_address, settings.cluster.call_timeout_s)).greet()
     client = _client({k: told[k] for k in OF_A_CLIENT if told.get(k) is not None} | settings.policy)
+    if told.get("deterministic_seed") and settings.seed:
+        raise UserError("--seed has no effect unless the server has --no-deterministic-seed.")
     served.action_steps = client.action_steps
     # Another server than ours names no version, and then its address has to stand for it.
     known = {key: str(told[key]) for key in ("version", *Conventions.model_fields) if key in told}
@@ -59,6 +62,8 @@ def _of_checkpoint(settings: PlaySettings, progress: Progress, weights: bool) ->
     if not (rules := conventions_of(card, settings.policy, adapter)):
         raise UserError(f"{KEY}: {card.source.path} is no policy. Give --policy or --policy-file.")
     check_fit(rules, card, setup.embodiments)
+    if rules.deterministic_seed and settings.seed:
+        raise UserError("--seed has no effect on this policy without --no-deterministic-seed.")
     source = card.source
     if card.transformer:
         source = GeneratorSettings(path=source.path, revision=source.revision)

@@ -31,7 +31,11 @@ def record(match: Match, settings: RecordSettings, folder: Place, venue: Venue) 
     ledger, cases = Ledger(folder / LEDGER, match.identity | kept), match.cases
     held = len([*Folder(folder / INFO).episodes()]) if (folder / INFO).is_file() else 0
     # An entry is written before its episode, so a kill between the two leaves one too many.
-    ledger.entries = {c: e for c, e in ledger.entries.items() if e.episode_index != held}
+    ledger.entries = {
+        case: entry
+        for case, entry in ledger.entries.items()
+        if entry.episode_index is None or entry.episode_index < held
+    }
     orders = [Order(at, c, settings.seed) for at, c in enumerate(cases) if c not in ledger.entries]
 
     def finished(writer: Writer, episode: Episode) -> None:

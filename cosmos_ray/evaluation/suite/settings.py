@@ -11,7 +11,7 @@ from cosmos_ray.config.simulator import Numbers, SimulatorSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.settings import flag
 
-OF_A_CLIENT = ("action_steps", "image_height", "camera_keys", "state_keys")
+OF_A_CLIENT = ("action_steps", "image_height", "camera_keys", "state_keys", "history_length", "fps")
 _OF_A_CHECKPOINT = ("revision", "adapter_path", "dtype", "replicas")
 
 
@@ -22,6 +22,8 @@ class Client(Section):
     image_height: Annotated[int, Field(ge=16, le=4096)] = 256
     camera_keys: Keys | None = None
     state_keys: Keys | None = None
+    history_length: Annotated[int, Field(ge=0, le=1000)] = 1
+    fps: PositiveInt | None = None
 
 
 class PlaySettings(Section):
@@ -31,7 +33,9 @@ class PlaySettings(Section):
     scripted: bool = flag(False, "or the simulator's own controller")
     tasks: Numbers | None = flag(None, "such as 0-4,7; default: all")
     starts: Numbers = flag(tuple(range(50)), "initial states, or seeds; default: 0-49")
-    max_samples: PositiveInt | None = flag(None, "only the first so many cases, task by task")
+    max_samples: PositiveInt | None = flag(
+        None, "only the first so many cases, which cover the tasks evenly"
+    )
     seed: Seed = flag(0, "of the policy's noise")
     revision: Text | None = flag(None, "of a checkpoint on the Hub")
     adapter_path: Text | None = flag(None, "a LoRA adapter, for a Cosmos3 policy")

@@ -55,7 +55,7 @@ def conventions_of(
             raise UserError(
                 f"{card.source.path} has no statistics for a robot. Train it with policy_sft first."
             )
-        return validated(with_statistics({"deterministic_seed": False} | given))
+        return validated(with_statistics(given))
     name = card.source.path.removesuffix("/export").rpartition("/")[2]
     named = str(given.get("domain_name", name))
     preset = given.pop("preset", None) or preset_in(named)
@@ -132,7 +132,7 @@ def _stored(source: ModelSource, asked: dict[str, Any]) -> list[dict[str, Any]]:
     trained = theirs["policy"] if isinstance(theirs.get("policy"), dict) else {}
     known = {key: trained[old] for old, key in _UPSTREAM_KEYS.items() if trained.get(old)}
     if source.is_policy and not _is_complete(ours):
-        known = published_conventions(folder, ours | asked)
+        known = {"deterministic_seed": False} | published_conventions(folder, ours | asked)
     return [known, _anchored(ours, folder)]
 
 

@@ -6,6 +6,7 @@ from cosmos_ray.config.conventions import POLICY_FILE
 from cosmos_ray.config.policy import PolicySettings
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
+from cosmos_ray.models import adapter_files
 from cosmos_ray.models.policies import published_family
 from cosmos_ray.models.source import model_files
 
@@ -23,10 +24,12 @@ def as_policy(source: ModelSource, key: str) -> ModelSource:
     """`source`, marked as a policy's checkpoint if it is one."""
     policy = PolicySettings(path=source.path, revision=source.revision)
     try:
-        folder = model_files(source, ["config.json", _GENERATOR, POLICY_FILE], key)
+        folder = model_files(
+            source, ["config.json", _GENERATOR, adapter_files.CONFIG, POLICY_FILE], key
+        )
     except UserError:
         folder = None
-    if folder and (folder / _GENERATOR).is_file():
+    if folder and any((folder / name).is_file() for name in (_GENERATOR, adapter_files.CONFIG)):
         return source
     if not (folder and (folder / "config.json").is_file()):
         folder = model_files(policy, [], key)

@@ -1,8 +1,7 @@
 """From a demonstration to the rows that a policy clones. Each is one decision."""
 
-import json
 import random
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +21,8 @@ class WindowEncoder:
 
     def __init__(self, rules: Conventions, seed: int) -> None:
         self._rules, self._seed = rules, seed
-        size = 3 * rules.image_height * (rules.image_width or rules.image_height)
-        self._picture = lru_cache(CACHED_BYTES // size)(_decoded)
+        self._pictures: dict[tuple[Any, ...], np.ndarray] = {}
+        self._room = CACHED_BYTES
 
     def fits(self, example: Example) -> bool:
         return True
@@ -33,7 +32,7 @@ class WindowEncoder:
         stretch, chunk = Stretch.of(example.clips[0]), rules.action_chunk_size
         start = rng.randrange(stretch.starts)
         try:
-            images = [self._picture(json.dumps(c), start, example.origin) for c in stretch.cameras]
+            images = [self._picture(c, start, example.origin) for c in stretch.cameras]
         except UserError as error:
             return Batch(skipped=(str(error),))
         state = spaces.normalised_state(stretch.state[start : start + rules.state_rows], rules)
@@ -44,6 +43,10 @@ class WindowEncoder:
         }
         return Batch((Row(key, key, cost=1),), (Inline({key: fields}),))
 
-
-def _decoded(camera: str, frame: int, origin: str) -> np.ndarray:
-    return pictures_of(json.loads(camera), range(frame, frame + 1), origin)[0]
+    def _picture(self, camera: dict[str, Any], frame: int, origin: str) -> np.ndarray:
+        """Frames are drawn evenly, so the first to come are as good to keep as any."""
+        if (picture := self._pictures.get(key := (*camera.values(), frame))) is None:
+            (picture,) = pictures_of(camera, range(frame, frame + 1), origin)
+            if picture.nbytes <= self._room:
+                self._pictures[key], self._room = picture, self._room - picture.nbytes
+        return picture

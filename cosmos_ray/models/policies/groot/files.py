@@ -45,7 +45,7 @@ def published(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     tag = tag_for(str(name)) if (name := asked.get("domain_name")) else _own_tag(layout)
     if tag is None or tag not in layout.statistics:
         return values
-    values |= _of_robot(layout, tag)
+    values |= _of_robot(layout, tag) | {"domain_name": name or tag}  # an alias is the same robot
     if tag == LIBERO:
         chunks = [each.get("action_chunk_size") for each in (values, asked)]
         steps = min([_LIBERO_STEPS, *(each for each in chunks if isinstance(each, int))])

@@ -84,7 +84,7 @@ def run(
                 raise UserError(f"-o: {folder} is a file.")
             who = player.player_of(settings, console, weights=not arguments.dry_run)
             game = match.Match(settings, who, console)
-            console.say(f"cases: {len(game.cases)}, of up to {game.staging.max_steps} steps")
+            game.check()
             if arguments.dry_run:
                 return 0
             play = recording.record if kind is RecordSettings else scoring.evaluate

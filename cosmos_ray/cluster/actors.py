@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cosmos_ray.cluster.group import Arguments, Member
 from cosmos_ray.cluster.layout import Slot
+from cosmos_ray.cluster.runtime_env import import_failure
 from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.plugins import load_object, loaded_files, search_in, user_folders
 from cosmos_ray.protocols.batch import Handle, Payload
@@ -91,6 +92,8 @@ class ActorGroup:
 
     def start(self, *args: Any) -> Callable[[], object]:
         self._args = args
+        if python := self._slots[0].runtime_env.get("py_executable"):
+            self._require_python(python)
         nodes = self._wait("start", [actor.node.remote() for actor in self._actors])
         for rank in set(range(self.size)) - self._starts.keys():
             member = Member(rank, self.size, nodes.count(nodes[rank]))
@@ -142,6 +145,17 @@ class ActorGroup:
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
+
+    def _require_python(self, python: str) -> None:
+        """Ray would try for ever to start an actor with one that does not work."""
+        there = PlacementGroupSchedulingStrategy(self._reservation, self._slots[0].bundle)
+        check = ray.remote(import_failure).options(num_cpus=0, scheduling_strategy=there)
+        module = self._worker_class.partition(":")[0]
+        if why := fetch_result(check.remote(python, module), self._role, self._timeout_s):
+            raise UserError(
+                f"{self._role}.runtime_env: {python} cannot run the actors: {why}. It needs the "
+                "cluster's Ray and minor version of Python, NumPy, xxhash and cosmos_ray."
+            )
 
     def _new_actor(self, rank: int) -> Any:
         slot = self._slots[rank]

@@ -32,6 +32,7 @@ from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.algorithm import Algorithm
 from cosmos_ray.protocols.roles import EMA, RewardSpec, RoleSpec, RolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
+from cosmos_ray.simulators.cases import own_file
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.copies import cache_for
 from cosmos_ray.storage.lease import Lease
@@ -127,7 +128,7 @@ def _files_of_roles(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> dict[str, 
     """The user's Python files and reward models that workers open."""
     paths = {"model.family": (recipe.model.family or "").rpartition(":")[0]}
     if isinstance(recipe, EpisodeRecipe):
-        paths["simulator.name"] = recipe.simulator.name.removeprefix("gym:").rpartition(":")[0]
+        paths["simulator.name"] = str(own_file(recipe.simulator, "simulator.name"))
     for term in [t for spec in specs.values() if isinstance(spec, RewardSpec) for t in spec.terms]:
         model = term.args["path"] if term.function == "model" else None
         paths[f"rl.reward: {term.label}"] = model or term.function.rpartition(":")[0]

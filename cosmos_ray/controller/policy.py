@@ -22,6 +22,7 @@ from cosmos_ray.inference.policies.conventions import (
 from cosmos_ray.models.cosmos3.card import Card, read_card
 from cosmos_ray.models.cosmos3.embodiments import PUBLISHED
 from cosmos_ray.models.policies.source import is_pipeline
+from cosmos_ray.models.source import has_weights, model_folder
 from cosmos_ray.progress import Progress
 from cosmos_ray.simulators import suite_of
 from cosmos_ray.simulators.cases import cases_of
@@ -47,6 +48,11 @@ def with_model_kind(recipe: PolicyRecipe) -> Any:
 
 def with_conventions(recipe: Any, progress: Progress) -> Any:
     card = read_card(recipe.model, "model.path")
+    if recipe.model.from_scratch and has_weights(model_folder(recipe.model)):
+        progress.say(
+            f"warning: model.from_scratch leaves the weights of {recipe.model.path} unused. To go "
+            "on from them, set it to false."
+        )
     if isinstance(recipe, EpisodeRecipe):
         return recipe.model_copy(update={"policy": _to_play(recipe, card, progress)})
     return robot.with_robot(recipe, _to_clone(recipe, card, progress))

@@ -49,7 +49,11 @@ class Arena:
             return await asyncio.gather(*(ask(rank, "describe", (), limit) for rank in ranks))
 
         self._progress.doing(f"starting {self._settings.name}")
-        offer = asyncio.run(ask_all())[0][0]
+        try:
+            offer = asyncio.run(ask_all())[0][0]
+        except Fault as fault:
+            hint = "The simulator's constructor must return within its timeout_s."
+            raise Fault(f"{fault} {hint}", fault.role, fault.ranks) from None
         if fps not in (None, offer.fps):
             self._progress.say(
                 f"warning: the policy's fps is {fps}, and the simulator takes {offer.fps} commands "

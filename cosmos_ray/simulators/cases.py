@@ -1,8 +1,11 @@
 """From settings to cases, and to what a simulator's actor is built from. Nothing is started."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from cosmos_ray.cluster.layout import Demand
+from cosmos_ray.cluster.runtime_env import check_runtime_env
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.simulator import MAX_CASES, SimulatorSettings
 from cosmos_ray.errors import UserError
@@ -26,7 +29,17 @@ def cases_of(
     return [Case(task, start) for start in starts for task in tasks]
 
 
+def own_file(settings: SimulatorSettings, key: str) -> Path | None:
+    """Of a simulator that a user wrote."""
+    if not (name := re.sub(r"(?i)^gym:", "", settings.name).rpartition(":")[0]).endswith(".py"):
+        return None
+    if not Path(name).is_file():
+        raise UserError(f"{key}: there is no file {name}.")
+    return Path(name)
+
+
 def demand_of(settings: SimulatorSettings) -> Demand:
+    check_runtime_env(settings.runtime_env, "simulator.runtime_env")
     suite_of(settings.name, "simulator.name")
     return Demand("simulator", settings.workers, settings.cpus, False, settings.runtime_env)
 

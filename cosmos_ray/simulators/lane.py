@@ -21,6 +21,8 @@ class Lane:
         try:
             self._simulator: Any = kind(**staging.args)
             told = [getattr(self._simulator, name, ()) for name in ("cameras", "sensors")]
+            if any(isinstance(keys, str) for keys in told):
+                raise TypeError("`cameras` and `sensors` must be tuples of keys, not one text")
             self.offer = Offer(tuple(told[0]), tuple(told[1]), self._simulator.fps)
         except (TypeError, AttributeError) as error:
             raise UserError(f"Cannot start {staging.factory}: {describe_failure(error)}") from None
@@ -78,6 +80,11 @@ class Lane:
             self._past.append(self._observe(self._sensors))
         before = {key: self._observe(self._recorded)[key] for key in self._recorded}
         step = self._simulator.step(np.array(command))
+        if not isinstance(step, Step):
+            raise UserError(
+                f"The simulator's `step` must return a {Step.__module__}.Step. Name a Gymnasium "
+                "environment as gym:FILE.py:CLASS."
+            )
         self._steps, self._seen = self._steps + 1, {}
         if before:
             before |= {"action": np.asarray(command, np.float32).ravel()}
@@ -110,6 +117,11 @@ class Lane:
                         f"{', '.join(known)}: set the policy's camera_keys and state_keys."
                     )
                 self._seen[key] = value = np.array(view[key])  # it may use its buffers again
+                if key in self.offer.cameras and (value.dtype, value.shape[2:]) != (np.uint8, (3,)):
+                    raise UserError(
+                        f"The simulator's {key} must be uint8 [height, width, 3]. It is "
+                        f"{value.dtype} {list(value.shape)}."
+                    )
                 if value.dtype.kind == "f" and not np.isfinite(value).all():
                     raise ArithmeticError(f"its {key} is not finite")
         return self._seen

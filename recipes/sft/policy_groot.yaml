@@ -5,6 +5,7 @@ defaults:
 
 about:
   purpose: GR00T-N1.7's action head learns a robot's demonstrations. The settings are a starting point, and untuned.
+  hardware: one 80 GB GPU
 
 model:
   path: nvidia/GR00T-N1.7-3B

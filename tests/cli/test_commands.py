@@ -6,6 +6,8 @@ import pytest
 from cosmos_ray.cli import train as train_command
 from cosmos_ray.cli.main import main
 from cosmos_ray.config.catalog import shipped_recipes
+from cosmos_ray.config.policy import EpisodeRecipe
+from cosmos_ray.controller.plan import load_recipe
 from tests import support
 
 
@@ -41,6 +43,8 @@ def test_a_dry_run_counts_rows_shows_placement_and_starts_nothing(recipe, tmp_pa
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_config_only_opens_no_data_or_model(name, capsys):
     overrides = ["model.path=/nowhere", "data.path=/nowhere", "cluster.device=cuda"]
+    if isinstance(load_recipe(name), EpisodeRecipe):
+        overrides.remove("data.path=/nowhere")
     assert main(["train", name, *overrides, "--dry-run", "--config-only"]) == 0
     assert "rank i on GPU i" in capsys.readouterr().out
 

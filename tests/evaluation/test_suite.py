@@ -60,7 +60,7 @@ def test_eval_writes_success_by_task_and_videos(tmp_path, capsys):
     assert [each.name for each in videos] == [f"task0{n}_start000_success.mp4" for n in (0, 2)]
     assert read_frames(str(videos[0]), "").frames.mean((1, 2, 3)) == pytest.approx([0, 60], abs=3)
     said = capsys.readouterr().out
-    assert "1/8 episodes" in said and "3/4    75.0%  30.1% to  95.4%  count 2" in said
+    assert "1/8 episodes" in said and "3/4    75.0%  30.1% to  95.4%      0.75  count 2" in said
 
 
 def test_max_samples_covers_the_tasks_evenly_and_a_rerun_plays_only_the_rest(tmp_path):
@@ -77,6 +77,38 @@ def test_max_samples_covers_the_tasks_evenly_and_a_rerun_plays_only_the_rest(tmp
     with pytest.raises(UserError, match="played with another max_steps"):
         play("eval", out, *words, "--max-steps=9")
     assert len(outcomes(out)) == 6
+
+
+@pytest.mark.parametrize("name", ["results.json", "settings.json", "episodes.jsonl"])
+def test_someone_elses_file_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=f"has another {name}"):
+        play("eval", tmp_path, "--suite=push", "--scripted")
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("% 256, np.uint8", "% 256, float", r"must be uint8 \[height, width, 3\]. It is float64"),
+        ("return Step(float", "return (float", "must return a .*Step"),
+        ('("observation/state",), 5', '"observation/state", 5', "must be tuples of keys"),
+    ],
+)
+def test_a_mistake_in_a_users_simulator_is_named(tmp_path, old, new, message):
+    source = (ROOT / "tests/user_simulators.py").read_text()
+    (file := tmp_path / "mine.py").write_text(source.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        play("eval", tmp_path / "out", *counter(tmp_path), f"--suite={file}:Counter", "--scripted")
+
+
+def test_episodes_of_an_edited_simulator_are_not_taken_for_finished(tmp_path):
+    shutil.copy(ROOT / "tests/user_simulators.py", file := tmp_path / "mine.py")
+    words = [*counter(tmp_path), f"--suite={file}:Counter", "--scripted", "--starts=0"]
+    play("eval", tmp_path / "out", *words)
+    file.write_text(file.read_text().replace("3 + self", "4 + self"))
+    with pytest.raises(UserError, match="another version of the simulator's file"):
+        play("eval", tmp_path / "out", *words)
 
 
 def test_a_simulators_error_is_no_failed_episode_and_a_rerun_plays_it(tmp_path, capsys):
@@ -144,6 +176,9 @@ def test_a_servers_complaint_ends_the_evaluation_and_counts_no_episode(tmp_path)
         ),
         ("--suite libero_10 --scripted --starts 50", "--starts: this simulator has 0 to 49"),
         ("--suite push --scripted --starts few", "--starts: write numbers and ranges"),
+        ("--suite none.py:Mine --scripted --dry-run", "--suite: there is no file .*none.py"),
+        ('--suite push --scripted --runtime-env {"py_exectuable":"x"}', "mean py_executable"),
+        ('--suite push --scripted --runtime-env {"env_vars":{"A":1}}', "--runtime-env: .*env_vars"),
         ("--suite push", "Give one of --checkpoint-path"),
         ("--suite push --scripted --num-steps 3", "--num-steps has no effect without"),
         ("--suite push --scripted --simulators 0", "--simulators: .*greater than or equal to 1"),

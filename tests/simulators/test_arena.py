@@ -236,3 +236,6 @@ def test_a_simulator_runs_in_a_python_environment_of_its_own(cluster, tmp_path):
     with actors(stage, workers=1, runtime_env=own) as group:
         assert Arena(group, SimulatorSettings(name=COUNTER), Transcriber()).describe().fps == 7
         assert [each.last.steps for each in played(group, orders_for(1, 2))[0]] == [3, 4]
+    (packages / "ray.py").write_text("raise ImportError('no Ray here')")
+    with pytest.raises(UserError, match="cannot run the actors: ImportError: no Ray here"):
+        actors(stage, workers=1, runtime_env=own).__enter__()

@@ -13,7 +13,7 @@ from cosmos_ray.protocols.episodes import Episode
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.storage import Place, write_atomically
 
-EPISODES, SETTINGS = "episodes.jsonl", "settings.json"
+EPISODES, SETTINGS, RESULTS = "episodes.jsonl", "settings.json", "results.json"
 _PAUSE_S = 1.0  # between two writes
 
 
@@ -47,12 +47,12 @@ class Ledger:
         self._folder, self._identity = folder, json.loads(json.dumps(identity))
         self.entries: dict[Case, Entry] = {}
         self._written_at = 0.0
-        if not (folder / EPISODES).is_file():
+        before = read_json(folder / SETTINGS) if (folder / SETTINGS).is_file() else {}
+        taken = [name for name in (EPISODES, SETTINGS, RESULTS) if (folder / name).exists()]
+        if taken and not before.keys() >= {"suite", "policy"}:
+            raise UserError(f"-o: {folder} has another {taken[0]}. Name another folder.")
+        if EPISODES not in taken:
             return
-        if not (folder / SETTINGS).is_file():
-            raise UserError(
-                f"-o: {folder} has an {EPISODES} of something else. Name another folder."
-            )
         for number, line in enumerate(text.lines(folder / EPISODES, "utf-8"), 1):
             try:
                 if line.strip() and (entry := Entry.model_validate_json(line)).success is not None:
@@ -61,7 +61,6 @@ class Ledger:
                 raise UserError(
                     f"{folder / EPISODES}, line {number} is damaged. Remove it."
                 ) from None
-        before = read_json(folder / SETTINGS)
         changed = [key for key, value in self._identity.items() if before.get(key) != value]
         if changed and self.entries:
             raise UserError(

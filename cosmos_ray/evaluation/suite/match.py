@@ -1,5 +1,6 @@
 """Play cases outside training: start the simulators and the policy, and keep them going."""
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from cosmos_ray.cluster.group import Group, GroupFactory
 from cosmos_ray.cluster.layout import Demand, lay_out
+from cosmos_ray.cluster.runtime_env import check_runtime_env
 from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.simulator import SimulatorSettings
@@ -20,8 +22,9 @@ from cosmos_ray.protocols.episodes import Episode, Offer, Order, Pilot, Staging
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.simulators import suite_of
 from cosmos_ray.simulators.arena import Arena
-from cosmos_ray.simulators.cases import SIMULATOR, cases_of, demand_of, staging_of
+from cosmos_ray.simulators.cases import SIMULATOR, cases_of, demand_of, own_file, staging_of
 from cosmos_ray.simulators.pilots import GroupPilot
+from cosmos_ray.storage import checksum
 
 POLICY = "cosmos_ray.evaluation.suite.worker:PolicyWorker"
 MAX_USUAL_SIMULATORS, SIMULATOR_BYTES = 32, 2**31
@@ -47,9 +50,16 @@ class Match:
 
     @property
     def identity(self) -> dict[str, Any]:
-        simulator, seed = self.settings.simulator, self.settings.seed
+        simulator, file = self.settings.simulator, own_file(self.settings.simulator, "--suite")
         world = {"suite": simulator.name, "simulator_args": simulator.args}
-        return self.player.identity | world | {"max_steps": self.staging.max_steps, "noise": seed}
+        world |= {"version of the simulator's file": checksum(file)} if file else {}
+        steps, seed = self.staging.max_steps, self.settings.seed
+        return self.player.identity | world | {"max_steps": steps, "--seed": seed}
+
+    def check(self) -> None:
+        own_file(self.settings.simulator, "--suite")
+        check_runtime_env(self.settings.simulator.runtime_env, "--runtime-env")
+        self.progress.say(f"cases: {len(self.cases)}, of up to {self.staging.max_steps} steps")
 
     def play(
         self,
@@ -121,7 +131,7 @@ class _Tally:
 @contextmanager
 def on_ray(match: Match, episodes: int) -> Iterator[Stage]:
     own, progress = match.settings, match.progress
-    with ray_session(own.cluster, progress):
+    with ray_session(own.cluster, progress), _interrupted_by_sigterm():
         import ray
 
         from cosmos_ray.cluster.placement import choose_device, reserve
@@ -145,3 +155,13 @@ def on_ray(match: Match, episodes: int) -> Iterator[Stage]:
             except UserError as error:
                 raise UserError(f"{error} Here those are --simulators and --replicas.") from None
             yield reservation.new_group, device, simulator  # type: ignore[misc]
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """After `ray.init`, whose own handler would print a stack and write nothing."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield

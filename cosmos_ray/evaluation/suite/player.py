@@ -60,7 +60,8 @@ def _of_checkpoint(settings: PlaySettings, progress: Progress, weights: bool) ->
     setup = setup_for(GenerateSettings.model_validate(named | {"output_dir": "-"}))
     card, adapter = setup.card, setup.adapter_of("generator")
     if not (rules := conventions_of(card, settings.policy, adapter)):
-        raise UserError(f"{KEY}: {card.source.path} is no policy. Give --policy or --policy-file.")
+        hint = " Give --policy or --policy-file." * bool(card.transformer)
+        raise UserError(f"{KEY}: {card.source.path} is no robot's policy.{hint}")
     check_fit(rules, card, setup.embodiments)
     if rules.deterministic_seed and settings.seed:
         raise UserError("--seed has no effect on this policy without --no-deterministic-seed.")

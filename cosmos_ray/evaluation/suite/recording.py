@@ -59,6 +59,8 @@ def record(match: Match, settings: RecordSettings, folder: Place, venue: Venue) 
             ledger.add(Entry.of(lost))
     entries = [ledger.entries[case] for case in cases]
     if not (count := sum(each.episode_index is not None for each in ledger.entries.values())):
+        if all(each.error for each in entries):
+            return entries
         raise UserError("No episode succeeded, so none was recorded. Try --keep-failures.")
     failed = sum(each.episode_index is None and each.success is False for each in entries)
     match.progress.say(f"{folder} has {count} episodes" + f"; {failed} failed" * bool(failed))

@@ -3,19 +3,20 @@
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cosmos_ray.evaluation.suite.ledger import Entry, Ledger
+from cosmos_ray.evaluation.suite.ledger import RESULTS, Entry, Ledger
 from cosmos_ray.evaluation.suite.match import Match, Venue
 from cosmos_ray.evaluation.suite.settings import EvalSettings
 from cosmos_ray.protocols.episodes import Episode, Offer, Order
+from cosmos_ray.simulators import GYM
 from cosmos_ray.storage import Place, write_atomically
 from cosmos_ray.storage.copies import staged
 from cosmos_ray.video import write_video
 
-RESULTS, CONFIDENCE = "results.json", 0.95
+CONFIDENCE = 0.95
 
 
 def wilson(successes: int, count: int) -> tuple[float, float]:
@@ -41,8 +42,13 @@ def evaluate(match: Match, settings: EvalSettings, folder: Place, venue: Venue) 
         video = _write_video(episode, offer, folder) if episode.order.filmed else None
         ledger.add(Entry.of(episode).model_copy(update={"video": video}))
 
+    def begin(offer: Offer) -> Callable[[Episode], None]:
+        if filmed and not offer.cameras:
+            match.progress.say("The simulator has no camera, so there will be no videos.")
+        return partial(finished, offer)
+
     try:
-        for lost in match.play(orders, match.staging, lambda o: partial(finished, o), venue):
+        for lost in match.play(orders, match.staging, begin, venue):
             ledger.add(Entry.of(lost))
     finally:
         if ledger.entries:
@@ -57,6 +63,11 @@ def evaluate(match: Match, settings: EvalSettings, folder: Place, venue: Venue) 
     ]
     write_atomically(folder / RESULTS, json.dumps(results, indent=2) + "\n")
     match.progress.say("\n".join([*_table(results), f"wrote {folder / RESULTS}"]))
+    if settings.simulator.name.lower().startswith(GYM) and not results["successes"]:
+        match.progress.say(
+            "warning: if this environment tells of no success, go by the reward, or set "
+            "success_return in --simulator-args."
+        )
     return entries
 
 
@@ -68,17 +79,22 @@ def _summary(entries: Sequence[Entry]) -> dict[str, Any]:
         "successes": successes,
         "success_rate": successes / count if count else None,
         "interval": wilson(successes, count) if count else None,
+        "reward_mean": statistics.fmean(e.reward for e in entries if not e.error)
+        if count
+        else None,
         "simulator_errors": len(entries) - count,
     }
 
 
 def _table(results: dict[str, Any]) -> list[str]:
-    lines = [f"task  succeeded     rate  {CONFIDENCE:.0%} interval"]
-    for row in [*results["tasks"], results | {"task": "all", "prompt": ""}]:
+    lines = [f"task  succeeded     rate     {CONFIDENCE:.0%} interval    reward"]
+    total: dict[str, Any] = {"task": "all", "prompt": ""}
+    for row in [*results["tasks"], results | total]:
         figures = "no episode was finished"
         if row["episodes"]:
             low, high = row["interval"]
             figures = f"{row['success_rate']:7.1%}  {low:5.1%} to {high:6.1%}"
+            figures += f"  {row['reward_mean']:8.4g}"
         words = "".join(c if c.isprintable() else " " for c in row["prompt"])[:100]
         errors = f" (and {row['simulator_errors']} lost to errors)" * bool(row["simulator_errors"])
         counts = f"{row['successes']}/{row['episodes']}"

@@ -54,6 +54,8 @@ def conventions_of(
         if "raw_action_dim" not in given:
             raise UserError(
                 f"{card.source.path} has no statistics for a robot. Train it with policy_sft first."
+                if "family" in given
+                else f"{card.source.path} is no robot's policy of a family that is known."
             )
         return validated(with_statistics(given))
     name = card.source.path.removesuffix("/export").rpartition("/")[2]

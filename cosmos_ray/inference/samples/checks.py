@@ -25,6 +25,9 @@ def refusals(sample: Sample, asked: Sample, card: Card) -> Iterator[str]:
         if not card.reasons:
             yield f"model_mode: {model} has no reasoner: its config.json is missing."
         return
+    if card.source.is_policy:
+        yield f"{model} is a robot's policy. Use `serve`, or `eval --suite`."
+        return
     if not card.transformer:
         yield f"model_mode: {model} has no generator, so it runs only the mode reasoner."
         return

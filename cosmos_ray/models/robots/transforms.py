@@ -71,7 +71,10 @@ def _state(sent: Mapping[str, Any], rules: Conventions) -> np.ndarray:
         found = ", ".join(
             f"{k} {list(p.shape)}" for k, p in zip(rules.state_keys, parts, strict=True)
         )
-        raise UserError(f"The state has {width} numbers for each step. These do not fit: {found}.")
+        raise UserError(
+            f"The state has {width} numbers for each step. These do not fit: {found}. This policy "
+            f"is for {rules.domain_name}."
+        )
     steps = np.arange(-max(map(len, columns)), 0)
     state = np.hstack([each[steps.clip(min=-len(each))] for each in columns])
     return spaces.from_state(state, rules)

@@ -44,10 +44,12 @@ def write_groot(folder, base=False):
     """A `base` model has statistics only of pre-training, with relative actions."""
     import torch
     import transformers as hf
-    from lerobot.policies.groot.groot_n1_7 import GR00TN17, GR00TN17Config
     from safetensors.torch import save_file
 
+    from cosmos_ray.models.policies.groot.policy import import_lerobot
     from tests import vision
+
+    lerobot = import_lerobot("groot_n1_7")
 
     folder = write_small_files(folder, base)
     backbone = hf.Qwen3VLConfig(**vision._config("qwen3_vl"), tie_word_embeddings=True)
@@ -56,8 +58,8 @@ def write_groot(folder, base=False):
     processor.tokenizer.chat_template = processor.chat_template
     for part in (backbone, processor.tokenizer, processor.image_processor):
         part.save_pretrained(folder / "backbone")
-    config = GR00TN17Config(**json.loads((folder / "config.json").read_text()))
-    shapes = GR00TN17(config, load_backbone_weights=False).state_dict()
+    config = lerobot.GR00TN17Config(**json.loads((folder / "config.json").read_text()))
+    shapes = lerobot.GR00TN17(config, load_backbone_weights=False).state_dict()
     # The library's own start is so small that actions would hardly depend on what is seen.
     generator, tensors = torch.Generator().manual_seed(0), {}
     for name, tensor in shapes.items():

@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -38,6 +39,7 @@ def load() -> str:
             MUJOCO_GL=backend if graphics.is_installed(backend) else "glx",
             OPENBLAS_NUM_THREADS="1",
         ),
+        warnings.catch_warnings(action="ignore", category=SyntaxWarning),  # robosuite's logo
         redirect_stdout(io.StringIO()),  # LIBERO asks its question only on a terminal
     ):
         try:

@@ -4,8 +4,10 @@ import importlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import av
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -35,7 +37,9 @@ class Groot(FlowPolicy):
         super().__init__(folder, rules)
         self._layout, arguments = Layout(folder), arguments_of(rules.family_args)
         _require_fit(self._layout, rules)
-        self._ids = _lerobot("processor_groot").N1_7_EMBODIMENT_MAPPING | self._layout.document(IDS)
+        self._ids = import_lerobot(
+            "processor_groot"
+        ).N1_7_EMBODIMENT_MAPPING | self._layout.document(IDS)
         self._tag = tag if (tag := tag_for(rules.domain_name)) in self._ids else NEW
         config = self._layout.config
         if self._ids[self._tag] not in range(config.max_num_embodiments):
@@ -133,7 +137,9 @@ class Groot(FlowPolicy):
         return (progress * self.library.config.num_timestep_buckets).long()
 
 
-def _lerobot(module: str) -> Any:
+def import_lerobot(module: str) -> Any:
+    # Where `datasets` is installed, lerobot's annotations name a module that PyAV has dropped.
+    vars(av).setdefault("option", SimpleNamespace(Option=object))
     try:
         return importlib.import_module(f"lerobot.policies.groot.{module}")
     except (ImportError, SyntaxError) as error:
@@ -144,7 +150,7 @@ def _lerobot(module: str) -> Any:
 
 
 def _built(layout: Layout, backbone: Path) -> Any:
-    lerobot = _lerobot("groot_n1_7")
+    lerobot = import_lerobot("groot_n1_7")
     lerobot.logger.setLevel(logging.ERROR)  # it warns of any backbone that is named by its folder
     ours = {"model_name": str(backbone), "use_flash_attention": False, "load_bf16": False}
     try:

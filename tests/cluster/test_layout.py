@@ -46,6 +46,7 @@ def test_pitfall_28_importing_the_package_leaves_cuda_untouched():
 import importlib, pkgutil, sys, torch, cosmos_ray
 def started(*_): sys.exit("CUDA was started")
 torch.cuda._lazy_init = torch.cuda.init = started
+importlib.import_module("cosmos_ray.simulators.libero.loading").load()  # as its modules require
 names = [m.name for m in pkgutil.walk_packages(cosmos_ray.__path__, "cosmos_ray.")]
 print(len([importlib.import_module(name) for name in names if "__main__" not in name]))
 assert not torch.cuda.is_initialized() and "vllm" not in sys.modules

@@ -121,10 +121,8 @@ class _Tally:
         done, spent = self._total - len(self.left), time.monotonic() - self._began
         self._progress.doing(line := f"{done}/{self._total} episodes, {self._successes} succeeded")
         if spent > self._said_at + _PAUSE_S or not self.left:
-            rest = f", about {spent / done * len(self.left):.0f} s to go" * (
-                done > 1 and bool(self.left)
-            )
-            self._progress.say(f"{line}, {spent:.0f} s{rest}")
+            rest = f", about {spent / done * len(self.left):.0f} s to go"
+            self._progress.say(f"{line}, {spent:.0f} s" + rest * (1 < done < self._total))
             self._said_at = spent
 
 

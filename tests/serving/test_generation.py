@@ -52,7 +52,9 @@ def test_upstreams_client_with_all_its_nulls_gets_what_generate_makes(server, co
 
 def test_the_models_and_an_unknown_one(server):
     assert (
-        server.ok("/models") == server.ok("/info")["models"] == ["nano", "libero", "droid", "judge"]
+        server.ok("/models")
+        == server.ok("/info")["models"]
+        == ["nano", "libero", "droid", "pusher", "judge"]
     )
     assert server.ok("/info")["environment"].keys() == {"cosmos3_version", "commit_sha"}
     reply = server.post("/generate", json=PICTURE | {"model": "judge"})

@@ -62,8 +62,11 @@ class TrainedModel:
     def base_folder(self) -> Path:
         if self._base_folder is None:
             self._base_folder = self._origin.folder(self._base)
-            self._stored.folder = self._base_folder / self._origin.part
         return self._base_folder
+
+    def _base_weights(self) -> StoredWeights:
+        self._stored.folder = self.base_folder() / self._origin.part
+        return self._stored
 
     def saved(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, Tensor]:
         tensors = {}
@@ -85,8 +88,7 @@ class TrainedModel:
         tensors: dict[str, Tensor] = {}
         for name, first in names.items():
             if (tensor := saved.get(first)) is None:
-                self.base_folder()
-                tensor = stored.read(name)
+                tensor = self._base_weights().read(name)
             kind = self._kind(name, tensor.dtype, dtype)
             if self.adapter:
                 tensor = self.adapter.merged(name, tensor, added.__getitem__, kind)
@@ -97,8 +99,7 @@ class TrainedModel:
                 k: t.clone() if len(pieces) > 1 else t for k, t in pieces.items() if k in keys
             }
         for key in keys - tensors.keys():  # a generator's, say
-            self.base_folder()
-            tensors[key] = stored.read_stored(key)
+            tensors[key] = self._base_weights().read_stored(key)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}
 
     def _kind(self, name: str, own: torch.dtype, asked: torch.dtype) -> torch.dtype:
@@ -122,6 +123,6 @@ class TrainedPolicy(TrainedModel):
         for name, tensor in self.saved(here.keys() & self._entries.keys(), dtype).items():
             tensors |= {key: tensor.clone() if at else tensor for at, key in enumerate(here[name])}
         if others := wanted - tensors.keys():
-            with safe_open(origin.folder(self._base) / file, "pt") as stored:
+            with safe_open(self.base_folder() / file, "pt") as stored:
                 tensors |= {key: stored.get_tensor(key) for key in others}
         return tensors

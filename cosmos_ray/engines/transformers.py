@@ -13,7 +13,7 @@ from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.engines.base import Completion, Request, require_complete
 from cosmos_ray.models.language.stock import media_inputs
 from cosmos_ray.models.library import empty_model
-from cosmos_ray.parallel.sharding import allocate, weights_of
+from cosmos_ray.parallel.sharding import allocate, freeze_as, weights_of
 
 # Sequences times their greatest length: bounds the KV cache.
 MAX_CACHED_TOKENS = 2**16
@@ -22,9 +22,8 @@ MAX_CACHED_TOKENS = 2**16
 class TransformersEngine:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self._device = device
-        self._model = empty_model(folder).requires_grad_(False)
-        for parameter in self._model.parameters():
-            parameter.data = parameter.data.to(dtype)
+        self._model = empty_model(folder)
+        freeze_as(self._model, dtype)
         allocate(self._model, device)
         self._weights = weights_of(self._model)
         self._missing = set(self._weights)

@@ -71,6 +71,12 @@ def allocate(library: nn.Module, device: torch.device) -> None:
             setattr(module, name, buffer.to(device))
 
 
+def freeze_as(library: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `to`, it leaves the buffers their precision."""
+    for parameter in library.requires_grad_(False).parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
 @torch.no_grad()
 def load_shards(library: nn.Module, world: World, read: Callable[[str, slice], Tensor]) -> None:
     allocate(library, world.device)

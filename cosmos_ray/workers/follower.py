@@ -6,7 +6,7 @@ from cosmos_ray.engines.base import require_complete
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
-from cosmos_ray.parallel.sharding import load_shards
+from cosmos_ray.parallel.sharding import freeze_as, load_shards
 from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.batch import Handle
 from cosmos_ray.protocols.roles import TrainerSpec
@@ -18,8 +18,7 @@ class Follower:
         self._device, self.model = device, build_model(model_folder(source.model), source)
         tuning, self.library = Tuning(self.model, source), self.model.library
         dtype = getattr(torch, source.settings.precision(device.type))  # type: ignore[arg-type]
-        for parameter in self.library.requires_grad_(False).parameters():
-            parameter.data = parameter.data.to(dtype)
+        freeze_as(self.library, dtype)
         load_shards(self.library, World(0, 1, home), tuning.initial)
         self._trained, self._missing = set(tuning.rates), set(tuning.rates)
         self._version = 0

@@ -14,7 +14,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.policies import FAMILIES
 from cosmos_ray.models.policies.base import FlowPolicy, Inputs
 from cosmos_ray.models.policies.weights import PolicyWeights
-from cosmos_ray.parallel.sharding import load_shards
+from cosmos_ray.parallel.sharding import freeze_as, load_shards
 from cosmos_ray.parallel.world import World
 from cosmos_ray.plugins import load_object
 
@@ -41,8 +41,7 @@ def load_policy(
     """For acting alone."""
     family = empty_policy(folder, rules)
     family.device, family.dtype = device, dtype
-    for parameter in family.library.requires_grad_(False).parameters():
-        parameter.data = parameter.data.to(dtype)
+    freeze_as(family.library, dtype)
     load_shards(family.library, World(0, 1, device), PolicyWeights(family).read)
     return family
 

@@ -13,7 +13,7 @@ from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
-from cosmos_ray.models.tuning import Tuning
+from cosmos_ray.models.tuning import Tuning, plain_name
 from cosmos_ray.parallel import sharding
 from cosmos_ray.parallel.balance import plan_micro_batches
 from cosmos_ray.parallel.world import Rendezvous, World, claim_device
@@ -24,21 +24,21 @@ from cosmos_ray.storage import Place
 from cosmos_ray.storage.copies import staged
 from cosmos_ray.workers.copies import Copies
 from cosmos_ray.workers.optimizer import Optimizer
-from cosmos_ray.workers.weight_sync import WeightSender
+from cosmos_ray.workers.publisher import Publisher
+from cosmos_ray.workers.weight_sync import Gatherable
 
 WARM_UP_TOKENS = 2048  # the compiler tunes its kernels to the first size that it sees
 
 
-class TrainerWorker:
+class TrainerWorker(Publisher):
     def __init__(self, member: Member, spec: TrainerSpec, device: Device, max_steps: int) -> None:
-        self._member, self._spec, self._max_steps = member, spec, max_steps
-        self._device = claim_device(device, spec.settings.threads, member.on_node)
+        place = claim_device(device, spec.settings.threads, member.on_node)
+        super().__init__(member, getattr(torch, spec.settings.precision(device)), place)
+        self._spec, self._max_steps = spec, max_steps
         self._world = World(member.rank, member.size, self._device, member.address)
-        self._dtype: torch.dtype = getattr(torch, spec.settings.precision(device))
         self._budget = spec.settings.token_budget(device)
         self.model = build_model(model_folder(spec.model), spec)
         self._tuning = Tuning(self.model, spec)
-        self._senders: dict[str | None, WeightSender] = {}
         self._saving: PendingSave | None = None
         self._copies = Copies({}, ())
 
@@ -122,23 +122,19 @@ class TrainerWorker:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def begin_sync(self, weights: str | None = None) -> int:
-        """Of one set of trained weights, or else of the whole model. Returns how many buckets."""
-        if weights not in self._senders:
-            form = self._dtype, self._device
-            self._senders[weights] = (
-                WeightSender(self._copies[weights], *form)
-                if weights
-                else WeightSender.merging(self.model.library, self._tuning, *form)
-            )
-        self._sender = self._senders[weights]
-        return len(self._sender)
+    def gatherable(self, weights: str | None) -> Gatherable:
+        live = sharding.weights_of(self.model.library)
+        sent = {plain_name(n): t for n, t in live.items() if not self._tuning.is_added(n)}
+        if weights:
+            sent = self._copies[weights]
 
-    def weight_bucket(self, index: int) -> tuple[None, Payload]:
-        """On GPUs each rank serves the engine on its card; on CPUs rank 0 serves all."""
-        bucket = self._sender.gather(index)
-        serves = self._device.type == "cuda" or self._member.rank == 0
-        return None, {index: {"bucket": bucket}} if serves else {}
+        def whole(name: str) -> Tensor:
+            weight = sharding.whole(sent[name].to(self._dtype))
+            if weights:
+                return weight
+            return self._tuning.merged(name, weight, lambda own: sharding.whole(live[own]))
+
+        return Gatherable({name: tuple(tensor.shape) for name, tensor in sent.items()}, whole)
 
     def save(self, folder: Place) -> None:
         """Copy the state aside, and write it in the background."""

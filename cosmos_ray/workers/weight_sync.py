@@ -1,18 +1,16 @@
 """Weights travel to engines in buckets: by CUDA IPC on a shared card, else by the object store."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from cosmos_ray.budget import runs_within
-from cosmos_ray.models.tuning import Tuning, plain_name
-from cosmos_ray.parallel.sharding import weights_of, whole
 
 BUCKET_BYTES = 2**30
 
@@ -33,30 +31,21 @@ class Bucket:
         return _views(flat.view(self.dtype), self.shapes)
 
 
+@dataclass(frozen=True)
+class Gatherable:
+    shapes: dict[str, tuple[int, ...]]
+    whole: Callable[[str], Tensor]  # by name; a collective of all the trainer's ranks
+
+
 class WeightSender:
     """Gathers whole tensors one bucket at a time, always into the same buffer."""
 
-    def __init__(
-        self,
-        weights: Mapping[str, Tensor],
-        dtype: torch.dtype,
-        device: torch.device,
-        finish: Callable[[str, Tensor], Tensor] = lambda name, weight: weight,
-    ) -> None:
-        self._weights, self._dtype, self._device, self._finish = weights, dtype, device, finish
-        sizes = {name: tensor.numel() * dtype.itemsize for name, tensor in weights.items()}
+    def __init__(self, weights: Gatherable, dtype: torch.dtype, device: torch.device) -> None:
+        self._weights, self._dtype, self._device = weights, dtype, device
+        sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in weights.shapes.items()}
         self._buckets = list(runs_within(BUCKET_BYTES, sizes, sizes.__getitem__))
         self._sizes = [sum(sizes[name] for name in bucket) for bucket in self._buckets]
         self._buffer = torch.empty(max(self._sizes), dtype=torch.uint8, device=device)
-
-    @classmethod
-    def merging(
-        cls, library: nn.Module, tuning: Tuning, dtype: torch.dtype, device: torch.device
-    ) -> Self:
-        """For engines that know no adapter: all the base model's tensors, with it folded in."""
-        live = weights_of(library)
-        weights = {plain_name(name): t for name, t in live.items() if not tuning.is_added(name)}
-        return cls(weights, dtype, device, partial(tuning.merged, own=lambda n: whole(live[n])))
 
     def __len__(self) -> int:
         return len(self._buckets)
@@ -64,10 +53,10 @@ class WeightSender:
     @torch.no_grad()
     def gather(self, index: int) -> Bucket:
         """A collective: every rank must ask for the same bucket."""
-        shapes = {name: tuple(self._weights[name].shape) for name in self._buckets[index]}
+        shapes = {name: self._weights.shapes[name] for name in self._buckets[index]}
         flat = self._buffer[: self._sizes[index]]
         for name, view in _views(flat.view(self._dtype), shapes):
-            view.copy_(self._finish(name, whole(self._weights[name].to(self._dtype))))
+            view.copy_(self._weights.whole(name))
         if self._device.type == "cpu":
             return Bucket(shapes, self._dtype, flat.numpy())
         torch.cuda.synchronize()

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from cosmos_ray.models.cosmos3.attention import attend, kernels_for
 from cosmos_ray.models.cosmos3.layout import as_latents, as_tokens, grid, positions
-from cosmos_ray.models.cosmos3.towers import Attend, Keys, Rope, Tower
+from cosmos_ray.models.cosmos3.towers import Attend, Heads, Keys, Rope, Tower
+from cosmos_ray.parallel.context import ALONE, Context
 from cosmos_ray.protocols.flow import FlowRow, Kind, Track, flat
 
 Texts = Mapping[tuple[int, ...], list[Keys]]  # by token ids, then by layer
@@ -31,8 +32,10 @@ class Condition:
 class Cosmos3Flow:
     """`library` is a `Cosmos3OmniTransformer`, with any adapter already in it. Gradients flow."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: Any, context: Context = ALONE) -> None:
+        """The ranks of `context` divide the generator's tokens. Each reads all the text."""
         self.library, self._patch = library, library.config.latent_patch_size
+        self.context = context
         self.text, self.generator = (Tower(library.layers, text) for text in (True, False))
 
     @property
@@ -69,9 +72,9 @@ class Cosmos3Flow:
         table = self.library.embed_tokens
         ids = torch.tensor([token for text in texts for token in text], device=table.weight.device)
         places = torch.cat([torch.arange(len(text)) for text in texts]).expand(3, -1)
-        return self.text(table(ids).to(self._weight.device), self._rope(places), lambda _: causal)[
-            1
-        ]
+        hidden, own = table(ids).to(self._weight.device), self.context.own_heads
+        _, layers = self.text(hidden, self._rope(places), lambda _: causal)
+        return [(own(key), own(value)) for key, value in layers]
 
     def _lengths(self, rows: Sequence[FlowRow]) -> list[int]:
         return [sum(map(self._tokens, (*row.context, *row.tracks))) for row in rows]
@@ -98,9 +101,24 @@ class Cosmos3Flow:
         )
 
     def _velocity(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        hidden = self._embed(x, t, condition)
-        hidden, _ = self.generator(hidden, condition.rope, condition.attends.__getitem__)
-        return self._head(self.library.norm_moe_gen(hidden), condition)
+        hidden = self._generate(self.context.part(self._embed(x, t, condition)), condition)
+        return self._answer(hidden, condition)
+
+    def _generate(self, hidden: Tensor, condition: Condition) -> Tensor:
+        """This rank's tokens through the generator's blocks."""
+        context, (cos, sin) = self.context, condition.rope
+
+        def attend_at(depth: int) -> Attend:
+            def over_all(*states: Tensor) -> Tensor:
+                return condition.attends[depth](Heads(*states))
+
+            return lambda heads: context.attend(over_all, *heads[:3], length=len(cos))
+
+        return self.generator(hidden, (context.part(cos), context.part(sin)), attend_at)[0]
+
+    def _answer(self, hidden: Tensor, condition: Condition) -> Tensor:
+        hidden = self.context.joined(self.library.norm_moe_gen(hidden), sum(condition.lengths))
+        return self._head(hidden, condition)
 
     def _rope(self, places: Tensor) -> Rope:
         device, dtype = self._weight.device, self._weight.dtype

@@ -21,7 +21,7 @@ class Heads(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    shown_key: Tensor | None  # the key that the generator sees, where it is another
+    shown_key: Tensor | None = None  # the key that the generator sees, where it is another
 
 
 Attend = Callable[[Heads], Tensor]

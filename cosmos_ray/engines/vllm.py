@@ -11,7 +11,9 @@ from torch import Tensor
 
 from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.engines.splitting import why_not_split
 from cosmos_ray.engines.vllm_media import engine_input, media_arguments
+from cosmos_ray.engines.vllm_ranks import join_ranks
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.stored import StoredWeights
@@ -31,14 +33,23 @@ class VllmEngine:
         sequences: int,
         keys: str = "the rollout.* settings",
         memory_key: str = "rollout.gpu_memory_utilization",
+        *,
+        world: World | None = None,
     ) -> None:
-        """`keys` and `memory_key` are what the user knows `settings` as, for errors."""
+        """`keys` and `memory_key` are what the user knows `settings` as, for errors.
+
+        The ranks of a joined `world` split the model. All must get the same calls, at the same
+        time and with whole tensors, and all give the same answers.
+        """
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         # Seeded requests never use this sampler, and it would be compiled by nvcc at the start.
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         library = empty_model(folder)  # before vLLM puts its own config classes in their place
         self._config, self._stored = library.config, StoredWeights(library, folder)
+        ways = world.size if world else 1
+        if reason := why_not_split(self._config.to_dict(), ways):
+            raise UserError(f"vLLM cannot run on {ways} cards: {reason}. Change {keys}.")
         try:
             from vllm import LLM
         except ModuleNotFoundError as error:
@@ -46,8 +57,8 @@ class VllmEngine:
                 f"Sampling on a GPU needs vLLM ({error}). Run `pip install '.[vllm]'` in the "
                 "checkout, or set cluster.device=cpu."
             ) from None
-        # Left to itself, vLLM would open a rendezvous port on every interface.
-        World(0, 1, torch.device("cuda", 0)).join(Rendezvous())
+        if world is None:  # left to itself, vLLM would open a rendezvous port on every interface
+            World(0, 1, torch.device("cuda", 0)).join(Rendezvous())
         sizes = [size for size in _GRAPH_SIZES if size < min(sequences, MAX_SEQUENCES)]
         sizes = list(_GRAPH_SIZES[: len(sizes) + 1])
         arguments: dict[str, Any] = {
@@ -62,7 +73,7 @@ class VllmEngine:
             "max_num_seqs": sizes[-1],
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "kv_cache_memory_bytes": _cache_bytes(
-                library, dtype, settings.gpu_memory_utilization, memory_key
+                library, dtype, ways, settings.gpu_memory_utilization, memory_key
             ),
             # Decoding replays whole-model CUDA graphs, which need no minute of compilation.
             "compilation_config": {
@@ -77,6 +88,8 @@ class VllmEngine:
         }
         if sees(self._config):
             arguments |= media_arguments(self._config, settings.max_model_len)
+        if world and ways > 1:
+            arguments |= join_ranks(world)
         try:
             self._llm = LLM(str(folder), **arguments | settings.engine_args)
         except (TypeError, ValueError) as error:
@@ -163,9 +176,9 @@ def _as_reported(names: Iterable[str]) -> set[str]:
     return {name.replace(".routed_experts.", ".") for name in names}
 
 
-def _cache_bytes(library: Any, dtype: torch.dtype, utilization: float, key: str) -> int:
+def _cache_bytes(library: Any, dtype: torch.dtype, ways: int, utilization: float, key: str) -> int:
     """Worked out, not profiled: the trainer is filling the same card while vLLM starts."""
-    weights = sum(p.numel() for p in library.parameters()) * dtype.itemsize
+    weights = sum(p.numel() for p in library.parameters()) * dtype.itemsize // ways
     share = int(torch.cuda.get_device_properties(0).total_memory * utilization)
     if share <= weights + _WORKSPACE_BYTES:
         raise UserError(

@@ -1,4 +1,4 @@
-"""From a checkpoint to safetensors in the starting model's layout, one file in memory at a time."""
+"""From a checkpoint to safetensors in the starting model's layout, a bucket at a time."""
 
 import json
 import shutil
@@ -7,12 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from cosmos_ray.checkpoint.origin import START_PREFIX, Origin
 from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
 from cosmos_ray.checkpoint.trained import TrainedModel, TrainedPolicy
+from cosmos_ray.checkpoint.weight_file import write_weights
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import MODULAR_INDEX
 from cosmos_ray.models.source import PIPELINE_INDEX, read_json, single_file
@@ -73,9 +72,8 @@ def _write_model(model: TrainedModel, origin: Origin, top: Path, precision: str)
         _note_precision(folder / "config.json", precision, always=not origin.part)
     files, total = sorted(set(origin.file_of.values())), 0
     for file in files:
-        tensors = model.stored_in(file, getattr(torch, precision))
-        _save(tensors, folder / file)
-        total += sum(tensor.nbytes for tensor in tensors.values())
+        keys = {key for key, place in origin.file_of.items() if place == file}
+        total += write_weights(folder / file, keys, model.stored(keys, getattr(torch, precision)))
     if files != [name := single_file(folder)]:
         index = {"metadata": {"total_size": total}, "weight_map": origin.file_of}
         (folder / f"{name}.index.json").write_text(json.dumps(index, indent=2))
@@ -105,8 +103,9 @@ def _write_adapter(model: TrainedModel, origin: Origin, folder: Path, precision:
     config.base_model_name_or_path, config.revision = origin.path, origin.revision
     config.task_type, config.inference_mode = None if origin.part else "CAUSAL_LM", True
     config.save_pretrained(str(folder))
-    tensors = model.saved(model.adapter.shapes, getattr(torch, precision))
-    _save({saved_name(name): tensor for name, tensor in tensors.items()}, folder / WEIGHTS)
+    keys = {name: saved_name(name) for name in model.adapter.shapes}
+    tensors = ((keys[name], t) for name, t in model.saved(keys, getattr(torch, precision)))
+    write_weights(folder / WEIGHTS, keys.values(), tensors)
 
 
 def _copy_other_parts(base: Path, folder: Path) -> None:
@@ -117,11 +116,3 @@ def _copy_other_parts(base: Path, folder: Path) -> None:
         if file.is_file() and not (hidden or ours or (folder / name).exists()):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    usual = path.stat().st_mode  # safetensors would leave it to its owner alone
-    save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(usual)

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -64,7 +65,26 @@ class TensorReader(dcp.FileSystemReader):
         super().__init__(".")
         self.fs, self.path, self._folder, self._foreign = Files(), str(folder), folder, foreign
 
+    def load(self, state: dict[str, Tensor], world: World | None = None) -> None:
+        """Fill `state` in place: each rank its shards, or with no `world` this process alone."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is")
+                dcp.load(
+                    state,
+                    storage_reader=self,
+                    process_group=world.storage_group if world else None,
+                    no_dist=world is None,
+                )
+        except CheckpointException as error:
+            raise UserError(f"Cannot load {self._folder}: {_first_cause(error)}") from None
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> Metadata:
+        """DCP asks for it in each load, and it lists every rank's part of every tensor."""
         path = self._folder / ".metadata"
         try:
             with path.open("rb") as file:
@@ -104,18 +124,7 @@ def save_tensors(state: dict[str, Tensor], folder: Place, world: World) -> Pendi
 def load_tensors(
     state: dict[str, Tensor], folder: Place, world: World | None = None, foreign: bool = False
 ) -> None:
-    """Fill `state` in place: each rank its shards, or with no `world` this process alone."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load(
-                state,
-                storage_reader=TensorReader(folder, foreign),
-                process_group=world.storage_group if world else None,
-                no_dist=world is None,
-            )
-    except CheckpointException as error:
-        raise UserError(f"Cannot load {folder}: {_first_cause(error)}") from None
+    TensorReader(folder, foreign).load(state, world)
 
 
 def _first_cause(error: CheckpointException) -> BaseException:

@@ -1,6 +1,7 @@
 """The model that a checkpoint stands for: its saved tensors over those of the starting model."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from cosmos_ray.budget import runs_within
 from cosmos_ray.checkpoint.origin import Origin
-from cosmos_ray.checkpoint.tensors import TensorReader, load_tensors
+from cosmos_ray.checkpoint.tensors import TensorReader
+from cosmos_ray.checkpoint.weight_file import Named
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.models.source import read_json
@@ -18,6 +21,7 @@ from cosmos_ray.models.tuning import ADAPTER_RECORD, plain_name
 from cosmos_ray.protocols.roles import EMA, LIVE
 from cosmos_ray.storage import Place
 
+BUCKET_BYTES = 2**28  # of the checkpoint, read at a time; or one tensor that is larger
 _PREFIX = "model."
 
 
@@ -29,7 +33,8 @@ class TrainedModel:
     ) -> None:
         self._folder, self._origin, self._base = folder, origin, base
         self._base_folder: Path | None = None
-        entries: dict[str, Any] = TensorReader(folder).read_metadata().state_dict_metadata
+        self._reader = TensorReader(folder)
+        entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         self._entries = {
             key.removeprefix(_PREFIX): entry
             for key, entry in entries.items()
@@ -52,12 +57,18 @@ class TrainedModel:
         self._stored = StoredWeights(library, assets, self._origin.file_of)
         first_name = {id(p): name for name, p in library.named_parameters()}
         every = library.named_parameters(remove_duplicate=False)
-        self._tied_to = {name: first_name[id(p)] for name, p in every}
+        entries = {plain_name(name): name for name in self._entries}
+        tied_to = {name: first_name[id(p)] for name, p in every}
+        # By the model's names. A frozen weight has none, and a tied one has that of its first name.
+        self._entry_of = entries | {n: entries[to] for n, to in tied_to.items() if to in entries}
+        self._adapting: dict[str, list[str]] = defaultdict(list)  # by the weight that they change
         self.saved_parameters = self._entries.keys() - dict(library.named_buffers()).keys()
         if (self._folder / ADAPTER_RECORD).is_file():
             from cosmos_ray.models.adapter import Adapter
 
             self.adapter = Adapter(empty_model(assets), **read_json(self._folder / ADAPTER_RECORD))
+            for name in self.adapter.shapes:
+                self._adapting[f"{name.partition('.lora_')[0]}.weight"].append(name)
 
     def base_folder(self) -> Path:
         if self._base_folder is None:
@@ -68,39 +79,50 @@ class TrainedModel:
         self._stored.folder = self.base_folder() / self._origin.part
         return self._stored
 
-    def saved(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    def saved(self, names: Iterable[str], dtype: torch.dtype) -> Named:
+        """The checkpoint's own tensors."""
+        for bucket in runs_within(BUCKET_BYTES, names, self._bytes):
+            yield from self._read(bucket, dtype).items()
+
+    def stored(self, keys: Set[str], dtype: torch.dtype) -> Named:
+        """What the starting model held under `keys`, brought up to date."""
+        sources = self._stored.sources
+        names = [name for name, own in sources.items() if own.keys() & keys]
+
+        def cost(name: str) -> int:
+            return sum(map(self._bytes, self._entries_of([name]) + self._adapting[name]))
+
+        for bucket in runs_within(BUCKET_BYTES, names, cost):
+            yield from (pair for pair in self._updated(bucket, dtype) if pair[0] in keys)
+        for key in sorted(keys - {key for name in names for key in sources[name]}):
+            yield key, self._base_weights().read_stored(key)  # a generator's, say
+
+    def _updated(self, names: list[str], dtype: torch.dtype) -> Named:
+        saved = self._read(self._entries_of(names), dtype)
+        added = self._read([part for name in names for part in self._adapting[name]], torch.float32)
+        for name in names:
+            entry = self._entry_of.get(name)
+            tensor = saved[entry] if entry else self._base_weights().read(name)
+            kind = self._kind(name, tensor.dtype, dtype)
+            if self.adapter:
+                tensor = self.adapter.merged(name, tensor, added.__getitem__, kind)
+            yield from self._stored.as_stored(name, tensor.to(kind)).items()
+
+    def _entries_of(self, names: list[str]) -> list[str]:
+        return [self._entry_of[name] for name in names if name in self._entry_of]
+
+    def _read(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
             kind = self._kind(name, self._entries[name].properties.dtype, dtype)
             tensors[name] = torch.empty(self._entries[name].size, dtype=kind)
         if tensors:
-            load_tensors({self._keys[name]: t for name, t in tensors.items()}, self._folder)
+            self._reader.load({self._keys[name]: tensor for name, tensor in tensors.items()})
         return tensors
 
-    def stored_in(self, file: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What the starting model's `file` held, brought up to date."""
-        stored = self._stored
-        keys = {key for key, place in stored.file_of.items() if place == file}
-        names = {n: self._tied_to.get(n, n) for n, own in stored.sources.items() if keys & set(own)}
-        wanted = [name for name in self._entries if plain_name(name) in names.values()]
-        saved = {plain_name(name): tensor for name, tensor in self.saved(wanted, dtype).items()}
-        added = self.saved(self.adapter.shapes, torch.float32) if self.adapter else {}
-        tensors: dict[str, Tensor] = {}
-        for name, first in names.items():
-            if (tensor := saved.get(first)) is None:
-                tensor = self._base_weights().read(name)
-            kind = self._kind(name, tensor.dtype, dtype)
-            if self.adapter:
-                tensor = self.adapter.merged(name, tensor, added.__getitem__, kind)
-            tensor = tensor.to(kind, copy=name != first)
-            pieces = stored.as_stored(name, tensor)
-            # Pieces of one tensor share its memory, which safetensors refuses.
-            tensors |= {
-                k: t.clone() if len(pieces) > 1 else t for k, t in pieces.items() if k in keys
-            }
-        for key in keys - tensors.keys():  # a generator's, say
-            tensors[key] = self._base_weights().read_stored(key)
-        return {key: tensor.contiguous() for key, tensor in tensors.items()}
+    def _bytes(self, name: str) -> int:
+        """At most, whatever the export's precision."""
+        return int(self._entries[name].size.numel()) * torch.float32.itemsize
 
     def _kind(self, name: str, own: torch.dtype, asked: torch.dtype) -> torch.dtype:
         if not own.is_floating_point:
@@ -114,15 +136,15 @@ class TrainedPolicy(TrainedModel):
     def _build(self, assets: Path) -> None:
         """There is no library to ask."""
 
-    def stored_in(self, file: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        origin, tensors = self._origin, dict[str, Tensor]()
-        wanted = {key for key, place in origin.file_of.items() if place == file}
-        here = {
-            name: own for name, keys in (origin.keys or {}).items() if (own := wanted & {*keys})
+    def stored(self, keys: Set[str], dtype: torch.dtype) -> Named:
+        places = {
+            name: here
+            for name, own in (self._origin.keys or {}).items()
+            if name in self._entries and (here := sorted(keys & {*own}))
         }
-        for name, tensor in self.saved(here.keys() & self._entries.keys(), dtype).items():
-            tensors |= {key: tensor.clone() if at else tensor for at, key in enumerate(here[name])}
-        if others := wanted - tensors.keys():
-            with safe_open(self.base_folder() / file, "pt") as stored:
-                tensors |= {key: stored.get_tensor(key) for key in others}
-        return tensors
+        for name, tensor in self.saved(places, dtype):
+            yield from ((key, tensor) for key in places[name])
+        for key in sorted(keys - {key for here in places.values() for key in here}):
+            # Opened anew, since an open file keeps all that was read from it in memory.
+            with safe_open(self.base_folder() / self._origin.file_of[key], "pt") as stored:
+                yield key, stored.get_tensor(key)

@@ -1,19 +1,27 @@
+import ctypes
+import json
 import os
 import pickle
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cosmos_ray.algorithms.policy_loss import LogprobProbe
+from cosmos_ray.checkpoint import trained
+from cosmos_ray.checkpoint.export import export
 from cosmos_ray.checkpoint.store import CheckpointStore, Manifest, find_checkpoint
 from cosmos_ray.checkpoint.tensors import TensorReader
+from cosmos_ray.checkpoint.weight_file import write_weights
 from cosmos_ray.cli.main import main
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.errors import UserError
-from tests import support
+from tests import policies, support
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +106,63 @@ def test_an_export_leaves_a_private_folder_private(run, tmp_path):
     (tmp_path / "private").mkdir(mode=0o700)
     assert main(["export", str(run), "-o", str(tmp_path / "private")]) == 0
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_streamed_file_is_read_back_by_the_stock_library_with_every_value_aligned(tmp_path):
+    tensors = {
+        "flags": torch.tensor([True, False, True]),
+        "odd": torch.randn(3).bfloat16(),
+        "scalar": torch.tensor(2.5),
+        'a "quoted" näme': torch.arange(5),
+        "transposed": torch.randn(4, 6).half().T,
+        "strided": torch.randn(8)[::2],
+        "empty": torch.zeros(0, 3),
+    }
+    size = write_weights(path := tmp_path / "weights", tensors, iter(tensors.items()))
+    torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
+    start = 8 + int.from_bytes((data := path.read_bytes())[:8], "little")
+    header = json.loads(data[8:start])
+    assert size == len(data) - start
+    assert not any((start + header[k]["data_offsets"][0]) % t.itemsize for k, t in tensors.items())
+
+
+def test_the_metadata_is_read_once_however_many_buckets_follow(run, tmp_path):
+    folder = shutil.copytree(find_checkpoint(run).folder / "trainer", tmp_path / "trainer")
+    reader, norm = TensorReader(folder), torch.zeros(64)
+    reader.read_metadata()
+    (folder / ".metadata").unlink()
+    reader.load({"model.model.norm.weight": norm})
+    assert norm.equal(load_file(run / "export/model.safetensors")["model.norm.weight"])
+
+
+def memory_taken_by(work):
+    """How far this process's resident memory rises, mapped files included."""
+
+    def status(name):
+        return 1024 * int(Path("/proc/self/status").read_text().split(name)[1].split()[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or else what training has freed would hide the rise
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status("VmRSS:")
+    work()
+    return status("VmHWM:") - before
+
+
+@pytest.mark.runs
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["whole", "merged", "policy"])
+def test_a_model_in_one_file_is_exported_in_a_fraction_of_its_size(kind, tmp_path, monkeypatch):
+    brief = ["rl.max_steps=1", "rl.validation.enabled=false"]
+    if kind == "policy":
+        (tmp_path / "config.json").write_text('{"width": 384, "layers": 48, "image_size": 16}')
+        run = policies.clone(tmp_path, *brief, f"model.path={tmp_path}", "rl.batch_per_replica=2")
+    else:
+        shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 16}
+        model = support.write_model(tmp_path / "model", **shape)
+        brief += ["rl.adapters.rank=4"] * (kind == "merged")
+        run = support.train(support.write_recipe(tmp_path, model, 4, "sft"), *brief).output_dir
+    monkeypatch.setattr(trained, "BUCKET_BYTES", 2**21)
+    taken = memory_taken_by(lambda: export(find_checkpoint(run), tmp_path / "streamed"))
+    (in_one_bucket,) = (run / "export").glob("*.safetensors")
+    assert taken < in_one_bucket.stat().st_size / 2
+    assert (tmp_path / "streamed" / in_one_bucket.name).read_bytes() == in_one_bucket.read_bytes()

@@ -41,9 +41,11 @@ def byte_tokenizer(template=None):
     return tokenizer
 
 
-def write_vlm(folder, model_type):
+def write_vlm(folder, model_type, **vision):
     torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(model_type, **_config(model_type))
+    values = _config(model_type)
+    values["vision_config"] |= vision
+    config = hf.AutoConfig.for_model(model_type, **values)
     model = hf.AutoModelForImageTextToText.from_config(config)
     model.save_pretrained(folder)
     _processor(model_type).save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Run a recipe, or resume it where it stopped."""
 
 import argparse
+import math
 from typing import Any
 
 from cosmos_ray.errors import UserError
@@ -31,18 +32,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-only", action="store_true", help="with --dry-run: open no data and no model"
     )
+    parser.add_argument(
+        "--gpu-memory-gib",
+        type=float,
+        metavar="N",
+        help="with --dry-run: plan for cards of this size; default: this machine's, or 80",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.config_only and not arguments.dry_run:
         raise UserError("--config-only goes with --dry-run.")
+    if (gib := arguments.gpu_memory_gib) is not None:
+        if not arguments.dry_run or arguments.config_only:
+            raise UserError("--gpu-memory-gib goes with --dry-run, and without --config-only.")
+        if not 0 < gib < math.inf:
+            raise UserError(f"--gpu-memory-gib must be above 0, not {gib:g}.")
     with Console() as console:
         from cosmos_ray.controller import driver
         from cosmos_ray.controller.plan import algorithm_of, load_recipe
 
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         if arguments.dry_run:
-            driver.dry_run(recipe, console, arguments.config_only)
+            driver.dry_run(recipe, console, arguments.config_only, gib)
             return 0
         result = driver.run(recipe, console, driver.on_ray)
         if result.finished:

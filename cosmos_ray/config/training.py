@@ -19,7 +19,26 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[tuple[Text, ...], listed()]  # parts of parameters' names
 
 
+class ParallelSettings(Section):
+    """How the ranks split a model. FSDP shards it over as many as these leave."""
+
+    tp: PositiveInt = 1
+    cp: PositiveInt = 1
+    pp: PositiveInt = 1
+    replicate: PositiveInt = 1
+    optimizer_offload: bool = False
+
+    @property
+    def splits_passes(self) -> bool:
+        return self.tp * self.cp * self.pp > 1
+
+    @property
+    def least_ranks(self) -> int:
+        return self.tp * self.cp * self.pp * self.replicate
+
+
 class TrainerSettings(GroupSettings):
+    parallel: ParallelSettings = ParallelSettings()
     threads: PositiveInt | None = None
     param_dtype: Precision | None = None
     micro_batch_tokens: PositiveInt | None = None
@@ -31,7 +50,17 @@ class TrainerSettings(GroupSettings):
         return self.param_dtype or ("bfloat16" if device == "cuda" else "float32")
 
     def token_budget(self, device: Device) -> int:
-        return self.micro_batch_tokens or (8192 if device == "cuda" else 2048)
+        """Of one pass, which the ranks of a context divide."""
+        return (self.micro_batch_tokens or (8192 if device == "cuda" else 2048)) * self.parallel.cp
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.workers % (least := self.parallel.least_ranks):
+            raise ValueError(
+                f"workers ({self.workers}) must be a multiple of {least}, the product of "
+                "trainer.parallel.tp, cp, pp and replicate"
+            )
+        return self
 
 
 class OptimizerSettings(Section):

@@ -99,10 +99,13 @@ class Translation:
                 f"{automatic[0]}: -1 is taken to fill {gpus} GPUs. trainer.workers=N sets "
                 "another number, with the same batch"
             )
-        for key, name in ((REPLICATE, "HSDP"), (CONTEXT, "context"), (GUIDANCE, "guidance")):
-            if degrees[key] > 1:
-                name += " parallelism" * (key != REPLICATE)
-                self._notes.append(f"{key}: there is no {name} here; all ranks shard the model")
+        for key, name in ((REPLICATE, "replicate"), (CONTEXT, "cp")):
+            if degrees[key] > 1 and "trainer.workers" in self._overridden:
+                self._notes.append(f"{key}: beside trainer.workers, set trainer.parallel.{name}")
+            elif degrees[key] > 1:
+                self.settings[f"trainer.parallel.{name}"] = degrees[key]
+        if degrees[GUIDANCE] > 1:
+            self._notes.append(f"{GUIDANCE}: training has no guidance; these ranks shard the model")
         sharing = abs(degrees[CONTEXT] * degrees[GUIDANCE])  # ranks that read the same samples
         limits = [values["dataloader_train.max_sequence_length"]]
         if values["job.task"] == "vfm":

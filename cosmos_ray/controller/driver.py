@@ -15,13 +15,14 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.loop import Loop, RunResult, conclude
-from cosmos_ray.controller.plan import Plan, layout_for, load_recipe, make_plan
+from cosmos_ray.controller.plan import Plan, algorithm_of, layout_for, load_recipe, make_plan
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.start import with_start
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console, Progress
 from cosmos_ray.storage.s3_client import patience
 
+USUAL_GPU_GIB = 80
 Launcher = Callable[[Plan, Progress], RunResult]
 
 
@@ -55,15 +56,21 @@ def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
     return result
 
 
-def dry_run(recipe: Recipe, progress: Progress, config_only: bool) -> None:
-    """Without a cluster to ask, `cluster.device=auto` goes by this machine."""
+def dry_run(
+    recipe: Recipe, progress: Progress, config_only: bool, gpu_gib: float | None = None
+) -> None:
+    """Without a cluster to ask, `cluster.device=auto` and the cards' size go by this machine."""
     _show_notes(recipe, progress)
-    device = recipe.cluster.device
+    device, gpu_gib = recipe.cluster.device, gpu_gib or _own_gpu_gib()
     if device == "auto":
-        device = "cuda" if _machine_has_gpu() else "cpu"
+        device = "cuda" if gpu_gib else "cpu"
     progress.say("\n".join([f"device: {device}", *layout_for(recipe, device).describe()]))
     if not config_only:
+        from cosmos_ray.controller.memory_plan import MemoryPlan  # it imports the models
+
         with _planned(recipe, progress, weights=False) as plan:
+            memory = MemoryPlan(algorithm_of(plan.recipe).roles(), device, plan.longest_row)
+            progress.say("\n".join(memory.describe(gpu_gib or USUAL_GPU_GIB)))
             _show_start(plan, progress)
     progress.say("The recipe is valid." if config_only else "The recipe and its data are valid.")
 
@@ -104,7 +111,11 @@ def _show_start(plan: Plan, progress: Progress) -> None:
     progress.say(f"resuming from {plan.resume.folder}" if plan.resume else f"run: {plan.folder}")
 
 
-def _machine_has_gpu() -> bool:
+def _own_gpu_gib() -> int | None:
     if not shutil.which("nvidia-smi"):
-        return False
-    return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30).stdout
+        return None
+    asking = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(asking, capture_output=True, timeout=30)
+    if answer.returncode or not (sizes := answer.stdout.split()):
+        return None
+    return int(sizes[0]) // 1024 if sizes[0].isdigit() else USUAL_GPU_GIB  # unified memory has none

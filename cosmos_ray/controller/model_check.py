@@ -104,6 +104,8 @@ def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> lis
     trainers = {name: spec for name, spec in specs.items() if isinstance(spec, TrainerSpec)}
     for name, spec in trainers.items():
         optimizer = spec.optimizer
+        if spec.settings.parallel.splits_passes:
+            _require_divisible(name, spec)
         if optimizer is None:
             _require_same_tokens(name, spec, trainers["trainer"])
         elif (
@@ -125,6 +127,15 @@ def check_roles(specs: Mapping[str, RoleSpec], progress: Progress | None) -> lis
             if name == "trainer":
                 trained = list(tuning.rates)
     return trained
+
+
+def _require_divisible(role: str, spec: TrainerSpec) -> None:
+    from cosmos_ray.models.tuning import Tuning
+    from cosmos_ray.parallel.divisible import objection_to
+
+    Tuning(model := build_model(model_folder(spec.model, weights=False), spec), spec)
+    if why := objection_to(model, spec.settings.parallel):
+        raise UserError(f"trainer.parallel does not suit the {role}, {spec.model.path}: {why}.")
 
 
 def _check_policy(model: Any, spec: TrainerSpec, folder: Path) -> None:

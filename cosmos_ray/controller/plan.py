@@ -47,6 +47,7 @@ class Plan:
     yardstick: str  # validation scores compare only where this is the same
     resume: Checkpoint | None
     local_files: dict[str, str]  # paths that every node must have, by what they are
+    longest_row: int = 0
     lease: Lease | None = None  # once the run holds its folder
 
     @property
@@ -121,7 +122,7 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
         )
     files = local_folders(recipe) | check.local_media | _files_of_roles(recipe, specs)
     yardstick = _yardstick(recipe, list(specs.values()), data)
-    return Plan(recipe, data, identity, yardstick, resume, files)
+    return Plan(recipe, data, identity, yardstick, resume, files, check.longest_row)
 
 
 def _files_of_roles(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> dict[str, str]:

@@ -46,6 +46,11 @@ class RowCheck:
                 )
         return self._encoder.fits(example)
 
+    @property
+    def longest_row(self) -> int:
+        """In tokens; 0 if the encoder does not count any."""
+        return getattr(self._encoder, "longest", 0)
+
     def finish(self, progress: Progress) -> None:
         """What only shows once every row has been seen."""
         for reward, _ in self._rewards:

@@ -19,6 +19,9 @@ class Context:
     def share_of(self, length: int) -> int:
         return -(-length // self.size)
 
+    def run_of(self, length: int) -> slice:
+        return slice(self.rank * self.share_of(length), (self.rank + 1) * self.share_of(length))
+
     def part(self, states: Tensor) -> Tensor:
         """This rank's run. Zeros make all runs equally long."""
         return states if self.size == 1 else self._runs(states)[self.rank]

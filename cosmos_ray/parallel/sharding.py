@@ -1,42 +1,47 @@
 """FSDP2 over a model's blocks, and loading only this rank's part of each weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from cosmos_ray.parallel.mesh import Mesh
+from cosmos_ray.parallel.tensor import unsplit_parts
 from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.model import Model
 
 
-def shard(model: Model, world: World, compute: torch.dtype) -> None:
+def shard(model: Model, mesh: Mesh, compute: torch.dtype, absent: Set[str]) -> None:
     """Gradients are summed over ranks in fp32: the loss already has its global divisor."""
     # One rank has nothing to split, and FSDP would keep a second copy of what it need not cast.
-    parameters = set(model.library.parameters())
-    left = {p for p in parameters if p.dtype == compute} if world.size == 1 else set()
-    if left == parameters:
+    alone, named = mesh.world.size == 1, dict(model.library.named_parameters())
+    left: set[Any] = {p for n, p in named.items() if n in absent or (alone and p.dtype == compute)}
+    if len(left) == len(named):
         return
-    mesh = init_device_mesh(world.device.type, (world.size,))
     policy = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
-    modules: list[Any] = [*model.blocks(), model]
-    for module in modules:
-        regather = world.size > 1 and module is not model
-        # The root also reaches a block's parameters by the library's own tree.
-        others: set[Any] = left | {p for p in module.parameters() if isinstance(p, DTensor)}
+    tp = mesh.settings.tp
+
+    def make_unit(module: Any, across_tensor: bool) -> None:
         fully_shard(
             module,
-            mesh=mesh,
+            mesh=mesh.across_tensor if across_tensor else mesh.beside_tensor,
             mp_policy=policy,
-            reshard_after_forward=regather,
-            ignored_params=others,
+            reshard_after_forward=not alone and module is not model,
+            ignored_params=left,
         )
-        if world.size > 1:
-            module.set_gradient_divide_factor(1.0)
+        left.update(module.parameters())  # the root also reaches them by the library's own tree
+        if not alone:
+            module.set_gradient_divide_factor(float(tp if across_tensor else 1))  # these are alike
             module.set_force_sum_reduction_for_comms(True)
+
+    for block in model.blocks():
+        for part in unsplit_parts(block) if tp > 1 else ():
+            make_unit(part, across_tensor=True)
+        make_unit(block, across_tensor=False)
+    make_unit(model, across_tensor=True)
 
 
 def release_gathered(model: Any) -> None:
@@ -61,9 +66,9 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def allocate(library: nn.Module, device: torch.device) -> None:
+def allocate(library: nn.Module, device: torch.device, absent: Set[str] = frozenset()) -> None:
     """Give meta parameters memory, keeping ties, and move the computed buffers along."""
-    for parameter in library.parameters():
+    for parameter in (p for name, p in library.named_parameters() if name not in absent):
         empty = torch.empty_like(parameter, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
     for module in library.modules():
@@ -78,10 +83,23 @@ def freeze_as(library: nn.Module, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def load_shards(library: nn.Module, world: World, read: Callable[[str, slice], Tensor]) -> None:
-    allocate(library, world.device)
+def load_shards(
+    library: nn.Module,
+    world: World,
+    read: Callable[[str, slice], Tensor],
+    absent: Set[str] = frozenset(),
+) -> None:
+    allocate(library, world.device, absent)
     for name, tensor in weights_of(library).items():
-        mine = local(tensor)
-        first = world.rank * -(-len(tensor) // world.size) if isinstance(tensor, DTensor) else 0
-        if mine.numel():
-            mine.copy_(read(name, slice(first, first + len(mine) if mine.dim() else None)))
+        if name not in absent and (mine := local(tensor)).numel():
+            rows, *others = _place_of(tensor)
+            stored = read(name, rows)
+            mine.copy_(stored[:, *others] if others else stored)
+
+
+def _place_of(tensor: Tensor) -> list[slice]:
+    """Where this rank's part lies in the whole, as a checkpoint would record it."""
+    if not isinstance(tensor, DTensor):
+        return [slice(0, len(tensor) if tensor.dim() else None)]
+    (chunk,) = tensor.__create_chunk_list__()
+    return [slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]

@@ -42,6 +42,11 @@ def claim_device(device: Device, threads: int | None, sharing: int) -> torch.dev
     return torch.device("cuda", index)
 
 
+def backend_for(device: torch.device) -> str:
+    """NCCL refuses two ranks on one card, so a check on one card sets the variable to gloo."""
+    return os.environ.get("COSMOS_RAY_GPU_BACKEND", "nccl") if device.type == "cuda" else "gloo"
+
+
 class World:
     def __init__(
         self, rank: int, size: int, device: torch.device, address: str = "127.0.0.1"
@@ -77,7 +82,7 @@ class World:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if not dist.is_initialized():  # in-process roles of one rank share a group
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
+                "cpu:gloo,cuda:nccl" if backend_for(self.device) == "nccl" else "gloo",
                 store=self.meet(rendezvous),
                 rank=self.rank,
                 world_size=self.size,

@@ -13,6 +13,7 @@ from cosmos_ray.protocols.batch import Batch, Example, Fields, Row
 
 Sums = dict[str, Tensor]
 NEVER = -1e4  # the log-prob of an id that a model lacks; minus infinity would turn into NaN
+MAX_LOGITS = {"cuda": 2**29, "cpu": 2**25}  # that a token model holds at a time
 
 
 def summed(values: dict[str, Tensor]) -> Sums:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning, plain_name
 from cosmos_ray.parallel import sharding
 from cosmos_ray.parallel.balance import plan_micro_batches
+from cosmos_ray.parallel.division import Division
+from cosmos_ray.parallel.mesh import Mesh
 from cosmos_ray.parallel.world import Rendezvous, World, claim_device
 from cosmos_ray.protocols.batch import Batch, Metrics, Payload, Row
 from cosmos_ray.protocols.model import MicroBatch, Objective, Probe, Sums
@@ -37,6 +40,7 @@ class TrainerWorker(Publisher):
         self._spec, self._max_steps = spec, max_steps
         self._world = World(member.rank, member.size, self._device, member.address)
         self._budget = spec.settings.token_budget(device)
+        self._compiling = spec.settings.compile and device == "cuda"
         self.model = build_model(model_folder(spec.model), spec)
         self._tuning = Tuning(self.model, spec)
         self._saving: PendingSave | None = None
@@ -51,30 +55,40 @@ class TrainerWorker(Publisher):
     def summary(self) -> str:
         return self._tuning.summary
 
-    def load(self, rendezvous: Rendezvous) -> None:
-        """Join the other ranks, and read this rank's share of the starting weights."""
-        settings, library = self._spec.settings, self.model.library
+    def divide(self, rendezvous: Rendezvous) -> None:
+        """Join the other ranks, and lay the model out over them. Nothing is allocated yet."""
+        settings = self._spec.settings
         self._world.join(rendezvous)
-        for parameter in library.parameters():
-            if not parameter.requires_grad:  # it needs no master copy
-                parameter.data = parameter.data.to(self._dtype)
-        compiling = settings.compile and self._device.type == "cuda"
-        if compiling:
+        self._mesh = Mesh(self._world, settings.parallel)
+        self.division = Division(self.model, self._mesh, self._dtype)
+        if self._compiling:
             self.model.compile_blocks()
         if settings.activation_checkpointing and self._spec.optimizer:
             self.model.checkpoint_activations()
-        sharding.shard(self.model, self._world, self._dtype)
-        sharding.load_shards(library, self._world, self._tuning.initial)
+
+    def load(self, rendezvous: Rendezvous) -> None:
+        """Read this rank's share of the starting weights."""
+        self.divide(rendezvous)
+        absent = self.division.absent
+        sharding.load_shards(self.model.library, self._world, self._tuning.initial, absent)
         if self._spec.optimizer:
-            self.optimizer = Optimizer(
-                library, self._tuning.rates, self._spec.optimizer, self._max_steps
-            )
-            trained = {name: library.get_parameter(name) for name in self._tuning.rates}
-            self._copies = Copies(trained, self._spec.copies)
-            if compiling:  # now, while the engines are starting
-                self.model.idle_pass(WARM_UP_TOKENS, self._device).backward()
+            self.equip()
+            if self._compiling:  # now, while the engines are starting
+                idle = [MicroBatch([], [], self._device) for _ in range(self._mesh.settings.pp)]
+                self.division.run(idle, _unasked, _unasked, WARM_UP_TOKENS)
                 self.optimizer.clear_gradients()
                 torch.cuda.empty_cache()
+
+    def equip(self) -> None:
+        """Give the trained weights of this stage their optimizer and their copies."""
+        spec, library, division = self._spec, self.model.library, self.division
+        assert spec.optimizer
+        rates = {n: rate for n, rate in self._tuning.rates.items() if n not in division.absent}
+        complete, offload = division.complete_gradients, spec.settings.parallel.optimizer_offload
+        self.optimizer = Optimizer(
+            library, rates, spec.optimizer, self._max_steps, complete, offload
+        )
+        self._copies = Copies({name: library.get_parameter(name) for name in rates}, spec.copies)
 
     def prepare(self, batch: Batch) -> tuple[None, Payload]:
         fields = batch.fetch(batch.rows[self._member.rank :: self._member.size])
@@ -83,30 +97,37 @@ class TrainerWorker(Publisher):
     def infer(self, batch: Batch, probe: Probe, weights: str = LIVE) -> tuple[Metrics, Payload]:
         payload: Payload = defaultdict(dict)
         parts = []
-        with self._reading(weights):
-            for micro in self._micro_batches(batch, batch.rows, whole_groups=False):
-                if not micro.rows:
-                    self.model.idle_pass(0, self._device)
-                    continue
-                fields, sums = probe.fields(self.model(micro, probe.inputs(micro)), micro)
+
+        def note(outputs: Any, micro: MicroBatch) -> Tensor:
+            if self._mesh.speaks_for_lane:
+                fields, sums = probe.fields(outputs, micro)
                 parts.append(sums)
                 for name, pieces in fields.items():
                     if isinstance(pieces, Tensor):
                         pieces = pieces.cpu().split([row.cost for row in micro.rows])
                     for row, piece in zip(micro.rows, pieces, strict=True):
                         payload[row.id][name] = piece.cpu().numpy()
+            return torch.zeros((), device=self._device)
+
+        with self._reading(weights):
+            self.division.run(self._micro_batches(batch, batch.rows, False), probe.inputs, note)
         return _totals(parts), dict(payload)
 
     def evaluate(self, batch: Batch, objective: Objective, weights: str = LIVE) -> Metrics:
         with self._reading(weights):
-            return _totals([sums for _, sums in self._losses(batch, objective)])
+            return self.backward(batch, objective)
 
     def backward(self, batch: Batch, objective: Objective) -> Metrics:
-        parts = []
-        for loss, sums in self._losses(batch, objective):
-            loss.backward()
-            parts.append(sums)
-        return _totals(parts)
+        divisor, parts = objective.count(batch.rows) or 1.0, []
+
+        def finish(outputs: Any, micro: MicroBatch) -> Tensor:
+            loss, sums = objective.loss(outputs, micro)
+            parts.append({"loss": loss.detach() / divisor, **sums})
+            return loss / divisor
+
+        micros = self._micro_batches(batch, objective.select(batch.rows), objective.whole_groups)
+        self.division.run(micros, objective.inputs, finish)
+        return _totals(parts) if self._mesh.speaks_for_lane else {}
 
     def step(self, step: int) -> Metrics:
         metrics = self.optimizer.step(step)
@@ -123,18 +144,18 @@ class TrainerWorker(Publisher):
             torch.cuda.empty_cache()
 
     def gatherable(self, weights: str | None) -> Gatherable:
-        live = sharding.weights_of(self.model.library)
-        sent = {plain_name(n): t for n, t in live.items() if not self._tuning.is_added(n)}
+        live, gather = sharding.weights_of(self.model.library), self.division.whole
+        names = {plain_name(name): name for name in live if not self._tuning.is_added(name)}
         if weights:
-            sent = self._copies[weights]
+            live, names = live | self._copies[weights], {name: name for name in self._tuning.rates}
 
         def whole(name: str) -> Tensor:
-            weight = sharding.whole(sent[name].to(self._dtype))
+            weight = gather(names[name], live[names[name]].to(self._dtype))
             if weights:
                 return weight
-            return self._tuning.merged(name, weight, lambda own: sharding.whole(live[own]))
+            return self._tuning.merged(name, weight, lambda own: gather(own, live[own]))
 
-        return Gatherable({name: tuple(tensor.shape) for name, tensor in sent.items()}, whole)
+        return Gatherable({name: tuple(live[own].shape) for name, own in names.items()}, whole)
 
     def save(self, folder: Place) -> None:
         """Copy the state aside, and write it in the background."""
@@ -160,8 +181,9 @@ class TrainerWorker(Publisher):
         """The starting model's frozen weights are not saved: they are read from it again."""
         library, added = self.model.library, self._tuning.is_added
         frozen = {n for n, p in library.named_parameters() if not (p.requires_grad or added(n))}
+        left = frozen | self.division.absent
         parts = {
-            "model": {n: t for n, t in sharding.weights_of(library).items() if n not in frozen},
+            "model": {n: t for n, t in sharding.weights_of(library).items() if n not in left},
             "optimizer": self.optimizer.state(),
             **{name: self._copies[name] for name in self._spec.copies if name != START},
         }
@@ -175,30 +197,26 @@ class TrainerWorker(Publisher):
             yield
             sharding.release_gathered(self.model)
 
-    def _losses(self, batch: Batch, objective: Objective) -> Iterator[tuple[Tensor, Sums]]:
-        divisor = objective.count(batch.rows) or 1.0
-        rows = objective.select(batch.rows)
-        for micro in self._micro_batches(batch, rows, objective.whole_groups):
-            if not micro.rows:  # the other ranks need this one in their collectives
-                yield self.model.idle_pass(0, self._device), {}
-                continue
-            loss, sums = objective.loss(self.model(micro, objective.inputs(micro)), micro)
-            yield loss / divisor, {"loss": loss.detach() / divisor, **sums}
-
     def _micro_batches(
         self, batch: Batch, rows: Sequence[Row], whole_groups: bool
-    ) -> Iterator[MicroBatch]:
-        plan = plan_micro_batches(
+    ) -> list[MicroBatch]:
+        """Some may be empty, since the other ranks need this one in their collectives."""
+        lanes = self._mesh.lanes
+        plans = plan_micro_batches(
             rows,
-            self._member.size,
+            lanes * self._mesh.settings.pp,  # so that no stage is left without work
             self._budget,
             packs_rows=self.model.packs_rows,
             shares_prefixes=self._spec.settings.share_prefixes,
             whole_groups=whole_groups,
-        )[self._member.rank]
+        )[self._mesh.lane :: lanes]
+        plan = [micro for turn in zip(*plans, strict=True) for micro in turn]
         fields = batch.fetch([row for micro in plan for row in micro])
-        for micro in plan:
-            yield MicroBatch(micro, [fields[row.id] for row in micro], self._device)
+        return [MicroBatch(own, [fields[row.id] for row in own], self._device) for own in plan]
+
+
+def _unasked(*_: Any) -> NoReturn:
+    raise AssertionError("an idle pass has no rows")
 
 
 def _totals(parts: Sequence[Sums]) -> Metrics:

@@ -96,7 +96,7 @@ def test_keys_variables_and_overrides(toml, tmp_path, monkeypatch):
     # Four pairs of ranks, three passes each, of four clips.
     assert (recipe.trainer.workers, rl.batch_per_replica) == (8, 48)
     assert recipe.data.system_prompt == "" and "there no text is left" in notes
-    assert "no context parallelism" in notes and "48 clips" in notes
+    assert recipe.trainer.parallel.cp == 2 and "48 clips" in notes
     idle = "custom, model.tokenizer.vae_path, optimizer.fused, trainer.logging_iter"
     assert notes.endswith(f"no effect here: {idle}")
 

@@ -26,6 +26,7 @@ class SceneEncoder:
     """Prompts to sample from. Their text is what `generate` would make of them."""
 
     precision = "float32"  # in which the trainer makes latents
+    longest = 0  # the most tokens that an example so far may come to
 
     def __init__(self, model: ModelSettings, data: SceneData, seed: int) -> None:
         self.card, self._data, self._seed = read_card(model, "model.path"), data, seed
@@ -35,15 +36,20 @@ class SceneEncoder:
 
     def fits(self, example: Example) -> bool:
         """Raises if there is no room for any caption. A clip's own size is not known yet."""
-        frames = self._data.num_frames or 1
-        if example.clips:
-            frames = (self._data.num_frames or 5) if example.clips[0].get("type") == "video" else 1
+        data, tier = self._data, max(self._data.resolution, key=int)
+        frames = most = data.num_frames or 1
+        if example.clips and example.clips[0].get("type") != "video":
+            frames = most = 1
+        elif example.clips and not data.num_frames:
+            frames, most = 5, TIERS[tier].max_frames
         self.worded("a", *self._format(frames))
+        each = self.tokens(self.latent_shape(*self._format(most, tier)[1:4]))
+        self.longest = max(self.longest, each * max(len(example.clips), 1))
         return True
 
-    def _format(self, frames: int) -> tuple[str, int, int, int, float]:
+    def _format(self, frames: int, tier: str = "") -> tuple[str, int, int, int, float]:
         """The tier, width, height, frames and rate that the settings alone give."""
-        data, tier = self._data, self._data.resolution[0]
+        data, tier = self._data, tier or self._data.resolution[0]
         width, height = size_of(tier, data.aspect_ratio or ("16,9" if frames > 1 else "1,1"))
         return tier, data.width or width, data.height or height, frames, data.fps or DEFAULT_FPS
 

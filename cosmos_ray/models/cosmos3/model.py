@@ -48,7 +48,7 @@ class Cosmos3Flow:
         if not (lengths := list(map(len, keys))):
             return keys
         with kernels_for(self._weight, longest=0):
-            layers = self._text_keys(list(keys), partial(attend, lengths=lengths))
+            _, layers = self._text_keys(list(keys), partial(attend, lengths=lengths))
         while layers:
             pieces = (states.split(lengths) for states in layers.pop(0))
             for own, key, value in zip(keys.values(), *pieces, strict=True):
@@ -67,14 +67,17 @@ class Cosmos3Flow:
     def shortcut(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         return self._head(self._embed(x, t, condition), condition)
 
-    def _text_keys(self, texts: Sequence[tuple[int, ...]], causal: Attend) -> list[Keys]:
-        """By layer, with the texts end to end."""
-        table = self.library.embed_tokens
-        ids = torch.tensor([token for text in texts for token in text], device=table.weight.device)
+    def _text_keys(
+        self, texts: Sequence[tuple[int, ...]], causal: Attend, hidden: Tensor | None = None
+    ) -> tuple[Tensor, list[Keys]]:
+        """The last states, and the keys by layer, with the texts end to end."""
+        if hidden is None:
+            table, ids = self.library.embed_tokens, [token for text in texts for token in text]
+            hidden = table(torch.tensor(ids, device=table.weight.device)).to(self._weight.device)
         places = torch.cat([torch.arange(len(text)) for text in texts]).expand(3, -1)
-        hidden, own = table(ids).to(self._weight.device), self.context.own_heads
-        _, layers = self.text(hidden, self._rope(places), lambda _: causal)
-        return [(own(key), own(value)) for key, value in layers]
+        hidden, layers = self.text(hidden, self._rope(places), lambda _: causal)
+        own = self.context.own_heads
+        return hidden, [(own(key), own(value)) for key, value in layers]
 
     def _lengths(self, rows: Sequence[FlowRow]) -> list[int]:
         return [sum(map(self._tokens, (*row.context, *row.tracks))) for row in rows]

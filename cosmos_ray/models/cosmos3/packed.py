@@ -11,14 +11,35 @@ from torch import Tensor
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow
 from cosmos_ray.models.cosmos3.towers import Heads, Keys
 from cosmos_ray.models.language.attention import Segments, flash_attention
+from cosmos_ray.parallel.divisible import Part
 from cosmos_ray.protocols.flow import FlowQuery, FlowRow
 
 _OTHER_WAYS_IN = ("action_proj_in", "action_modality", "audio_proj_in", "audio_modality")
 
 
 class PackedFlow(Cosmos3Flow):
-    def __call__(self, query: FlowQuery) -> Tensor:
-        return self._velocity(query.x, query.t, self.packed(query.rows))
+    _last = True
+
+    def keep(self, part: Part) -> None:
+        self.context, self._last = part.context, part.last
+        for tower in (self.text, self.generator):
+            tower.blocks = [tower.blocks[at] for at in part.layers]
+
+    def carried_tokens(self, rows: Sequence[FlowRow]) -> list[int]:
+        """Between stages go the text's states, and then this rank's of the generator."""
+        words = sum(map(len, {row.text for row in rows}))
+        return [words, self.context.share_of(sum(self._lengths(rows)))]
+
+    def __call__(self, query: FlowQuery, carried: Tensor | None = None) -> Tensor:
+        """The velocity, or before the last stage what the next one is to go on from."""
+        text = hidden = None
+        if carried is not None:
+            text, hidden = carried.split(self.carried_tokens(query.rows))
+        text, condition = self.packed(query.rows, text)
+        if hidden is None:
+            hidden = self.context.part(self._embed(query.x, query.t, condition))
+        hidden = self._generate(hidden, condition)
+        return self._answer(hidden, condition) if self._last else torch.cat([text, hidden])
 
     def _embed(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         """If any rank's rows may send gradients back through the blocks, every rank's must."""
@@ -29,19 +50,22 @@ class PackedFlow(Cosmos3Flow):
         return hidden
 
     @torch.no_grad()
-    def packed(self, rows: Sequence[FlowRow]) -> Condition:
-        """Rows with one text share its keys."""
+    def packed(
+        self, rows: Sequence[FlowRow], text: Tensor | None = None
+    ) -> tuple[Tensor, Condition]:
+        """With the text's last states. Rows with one text share its keys."""
         like = self._weight
         texts = list(dict.fromkeys(row.text for row in rows))
         spans, lengths = _spans([len(text) for text in texts]), self._lengths(rows)
-        layers = self._text_keys(texts, Packing(spans, spans, like, causal=True))
+        causal = Packing(spans, spans, like, causal=True)
+        text, layers = self._text_keys(texts, causal, None if text is None else text.detach())
         own, words = _spans(lengths), dict(zip(texts, spans, strict=True))
         seen = [
             np.concatenate([words[row.text] + sum(lengths), span])
             for row, span in zip(rows, own, strict=True)
         ]
         packing = Packing(own, seen, like, causal=False)
-        return self._laid_out(rows, [partial(packing, text=keys) for keys in layers])
+        return text, self._laid_out(rows, [partial(packing, text=keys) for keys in layers])
 
 
 class Packing:

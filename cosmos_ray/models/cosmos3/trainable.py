@@ -15,13 +15,14 @@ from cosmos_ray.models.cosmos3.parts import Parts
 from cosmos_ray.models.cosmos3.recorder import Recorder
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.parallel.divisible import Anatomy, Divisible, Part
 from cosmos_ray.protocols.batch import Fields
 from cosmos_ray.protocols.flow import FlowQuery, FlowRow, Track
 from cosmos_ray.protocols.model import MicroBatch
 from cosmos_ray.protocols.roles import TrainerSpec
 
 
-class Cosmos3Generator(nn.Module):
+class Cosmos3Generator(nn.Module, Divisible):
     packs_rows = True
 
     def __init__(self, folder: Path, spec: TrainerSpec) -> None:
@@ -29,6 +30,7 @@ class Cosmos3Generator(nn.Module):
         self.library, self.stored = empty_model(folder), StoredWeights(empty_model(folder), folder)
         self._folder, self._spec = folder, spec
         self._recorder: Recorder | None = None
+        self.anatomy, self._last = Anatomy.of(self.library.config, len(self.library.layers)), True
 
     @cached_property
     def _flow(self) -> PackedFlow:
@@ -48,6 +50,13 @@ class Cosmos3Generator(nn.Module):
     def blocks(self) -> Sequence[nn.Module]:
         return [*self._flow.text.blocks, *self._flow.generator.blocks]
 
+    def keep(self, part: Part) -> None:
+        self._flow.keep(part)
+        self._last = part.last
+
+    def carried_tokens(self, micro: MicroBatch, query: FlowQuery) -> int:
+        return sum(self._flow.carried_tokens(query.rows))
+
     def compile_blocks(self) -> None:
         self._flow.text.compile()
         self._flow.generator.compile()
@@ -63,18 +72,26 @@ class Cosmos3Generator(nn.Module):
         (folder := folder / self._spec.model.part).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self._folder / "config.json", folder / "config.json")
 
-    def forward(self, micro: MicroBatch, query: FlowQuery) -> tuple[Tensor, FlowQuery]:
+    def forward(
+        self, micro: MicroBatch, query: FlowQuery, carried: Tensor | None = None
+    ) -> tuple[Tensor, FlowQuery] | Tensor:
         """The velocity, and what it answers."""
-        velocity = self._flow(query)
+        result = self._flow(query, carried)
         # Add nothing times the layers of every modality: then all ranks reduce the same gradients.
         outer = (p for name, p in self.library.named_parameters() if not name.startswith("layers."))
         if torch.is_grad_enabled() and (
             firsts := [p.flatten()[0] for p in outer if p.requires_grad]
         ):
-            velocity = velocity + 0 * torch.stack(firsts).sum()
-        return velocity, query
+            result = result + 0 * torch.stack(firsts).sum()
+        return (result, query) if self._last else result
 
     def idle_pass(self, tokens: int, device: torch.device) -> Tensor:
+        return self.idle_loss(self(*self.idle_rows(tokens, device)))
+
+    def idle_loss(self, outputs: tuple[Tensor, FlowQuery]) -> Tensor:
+        return outputs[0].sum() * 0
+
+    def idle_rows(self, tokens: int, device: torch.device) -> tuple[MicroBatch, FlowQuery]:
         config, length = self.library.config, max(tokens // 2, 2)
         shape = (
             config.latent_channel,
@@ -85,4 +102,4 @@ class Cosmos3Generator(nn.Module):
         track = Track("vision", torch.zeros(shape, device=device), (True,), 24.0)
         row = FlowRow((0,) * (length + 1), (track,))
         query = FlowQuery([row], track.clean.flatten(), torch.ones(1, device=device))
-        return self(MicroBatch([], [], device), query)[0].sum() * 0
+        return MicroBatch([], [], device), query

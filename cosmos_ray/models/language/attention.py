@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from cosmos_ray.models.language.packing import Pack
+from cosmos_ray.parallel.context import Context
 from cosmos_ray.protocols.model import MicroBatch
 
 PACKED_ATTENTION = "cosmos_ray_packed"
@@ -44,18 +45,23 @@ def packed_attention(
     attention_mask: None,
     *,
     segments: Segments,
+    context: Context,
     scaling: float,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """From [1, heads, tokens, width] to [1, tokens, heads, width], as Transformers expects."""
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    # Through fp32, so that the gradients of a shared token add up in fp32.
-    key, value = (
-        states.float().index_select(0, segments.key_index).to(query.dtype)
-        for states in (key, value)
-    )
     attend = flash_attention if query.is_cuda and query.dtype != torch.float32 else plain_attention
-    return attend(query, key, value, segments, scaling)[None], None
+
+    def along_paths(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # Through fp32, so that the gradients of a shared token add up in fp32.
+        key, value = (
+            states.float().index_select(0, segments.key_index).to(query.dtype)
+            for states in (key, value)
+        )
+        return attend(query, key, value, segments, scaling)
+
+    by_token = (states[0].transpose(0, 1) for states in (query, key, value))
+    return context.attend(along_paths, *by_token)[None], None
 
 
 def flash_attention(

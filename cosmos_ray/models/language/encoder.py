@@ -40,6 +40,7 @@ class TokenEncoder:
         for key in ("logit_bias", "stop_token_ids") if rollout else ():
             if (token := max(getattr(rollout, key), default=0)) >= self.tokenizer.vocab_size:
                 raise UserError(f"rollout.{key}: the model has no token {token}.")
+        self.longest = 0  # of the examples so far, with room for a completion
         self._processor = None
         if self.tokenizer.sees:
             from cosmos_ray.models.language.processor import Processor  # it needs torchvision
@@ -61,7 +62,12 @@ class TokenEncoder:
         return library.convert_tokens_to_ids(end or library.eos_token)
 
     def fits(self, example: Example) -> bool:
-        return bool(self._rows(example, decode=False))
+        rows = self._rows(example, decode=False)
+        own = sum(len(fields.get("token_ids", ())) for fields in rows)
+        shared = max((len(fields["prompt_ids"]) for fields in rows), default=0)
+        room = self._rollout.max_tokens if self._rollout else 0
+        self.longest = max(self.longest, shared + own + room)
+        return bool(rows)
 
     def encode(self, example: Example, key: int) -> Batch:
         rows, payload = [], {}

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from cosmos_ray.protocols.model import NEVER, TokenScores
-
-MAX_LOGITS = {"cuda": 2**29, "cpu": 2**25}
+from cosmos_ray.protocols.model import MAX_LOGITS, NEVER, TokenScores
 
 Scorer = Callable[..., dict[str, Tensor]]
 

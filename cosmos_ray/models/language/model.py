@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from cosmos_ray.config.training import ParallelSettings
 from cosmos_ray.models.compilation import compile_for_any_length
 from cosmos_ray.models.language.foreign import Retokenizer
 from cosmos_ray.models.language.logprobs import (
@@ -22,12 +23,19 @@ from cosmos_ray.models.language.logprobs import (
     score_in_chunks,
     score_logits,
 )
-from cosmos_ray.models.language.packed import packed_states, prepare_for_packs, varying_in_block
-from cosmos_ray.models.language.pictures import GRID_TYPES, TILE_TYPES
+from cosmos_ray.models.language.packed import (
+    pack_rows,
+    packed_states,
+    prepare_for_packs,
+    varying_in_block,
+)
+from cosmos_ray.models.language.packing import Pack
+from cosmos_ray.models.language.pictures import GRID_TYPES, TILE_TYPES, Picture
 from cosmos_ray.models.language.stock import stock_outputs
 from cosmos_ray.models.language.tokenizer import Tokenizer
 from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.parallel.divisible import Anatomy, Divisible, Part
 from cosmos_ray.protocols.batch import Fields, Row
 from cosmos_ray.protocols.model import MicroBatch, TokenQuery, TokenScores, ValueQuery, Values
 from cosmos_ray.protocols.roles import TrainerSpec
@@ -38,7 +46,7 @@ _FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 _UNCOMPILED = ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text")  # shapes follow the data
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(nn.Module, Divisible):
     # Decoders whose tokens meet only where packing keeps rows apart, and whose logits are a plain
     # product with the head.
     packable: ClassVar[tuple[str, ...]] = (
@@ -53,6 +61,9 @@ class LanguageModel(nn.Module):
         self._folder, self._spec = folder, spec
         self._scorer: Scorer = score_hidden
         self._retokenizer = spec.foreign and Retokenizer(spec.model, *spec.foreign)
+        text, layers = library.config.get_text_config(), len(_layers(library.get_decoder()))
+        self.anatomy = Anatomy.of(text, layers, text.vocab_size * (not spec.value_head))
+        self._part = Part(range(layers))
         self.packs_rows = self._can_pack(library.config)
         if self.packs_rows:
             prepare_for_packs(library)
@@ -68,7 +79,27 @@ class LanguageModel(nn.Module):
 
     def blocks(self) -> Sequence[nn.Module]:
         """The decoder's. The vision tower is gathered with the embeddings, used or not."""
-        return _layers(self.library.get_decoder())
+        return _layers(self.library.get_decoder())[self._part.layers.start : self._part.layers.stop]
+
+    def objection(self, settings: ParallelSettings) -> str | None:
+        if not self.packs_rows:
+            return "its rows cannot be packed, so it cannot be split by tp, cp or pp"
+        kind = self.library.config.get_text_config().model_type
+        if settings.tp > 1 and kind not in LanguageModel.packable:
+            return f"tp does not know the blocks of {kind}"
+        if self._retokenizer and settings.pp > 1:
+            return "a teacher that aligns by text cannot be split by pp"
+        return super().objection(settings)
+
+    def keep(self, part: Part) -> None:
+        self._part, decoder = part, self.library.get_decoder()
+        others = [layer for at, layer in enumerate(_layers(decoder)) if at not in part.layers]
+        for module in others + [decoder.norm] * (not part.last):
+            module.forward = lambda hidden, *args, **kwargs: hidden
+
+    def carried_tokens(self, micro: MicroBatch, query: TokenQuery | ValueQuery) -> int:
+        rows = [TokenRow.of(fields) for fields in micro.fields]
+        return self._part.context.share_of(len(self._pack(rows, query)[0].tokens))
 
     def compile_blocks(self) -> None:
         if not self.packs_rows:
@@ -101,14 +132,17 @@ class LanguageModel(nn.Module):
             if (self._folder / name).is_file():
                 shutil.copyfile(self._folder / name, folder / name)
 
-    def forward(self, micro: MicroBatch, query: TokenQuery | ValueQuery) -> TokenScores | Values:
-        if isinstance(query, ValueQuery):
-            return self._values(micro)
-        if self._retokenizer:
-            return self._retokenizer.score(micro, partial(self._scores, query=query))
-        return self._scores(micro, query)
+    def forward(
+        self, micro: MicroBatch, query: TokenQuery | ValueQuery, carried: Tensor | None = None
+    ) -> TokenScores | Values | Tensor:
+        if self._retokenizer and isinstance(query, TokenQuery):
+            return self._retokenizer.score(micro, partial(self._answer, query=query))
+        return self._answer(micro, query, carried)
 
     def idle_pass(self, tokens: int, device: torch.device) -> Tensor:
+        return self.idle_loss(self(*self.idle_rows(tokens, device)))
+
+    def idle_rows(self, tokens: int, device: torch.device) -> tuple[MicroBatch, Any]:
         count = 4 if self.packs_rows else 1
         length = max(tokens // 8, 2)
         rows = [Row(id=row, group=0, shared=length, cost=length + row) for row in range(count)]
@@ -116,45 +150,58 @@ class LanguageModel(nn.Module):
             {"prompt_ids": np.zeros(length, np.int64), "token_ids": np.full(row.cost, row.id)}
             for row in rows
         ]
-        micro = MicroBatch(rows, fields, device)
-        if self._spec.value_head:
-            return self(micro, ValueQuery()).before.sum() * 0
-        return self(micro, TokenQuery()).logprobs.sum() * 0
+        query = ValueQuery() if self._spec.value_head else TokenQuery()
+        return MicroBatch(rows, fields, device), query
 
-    def _scores(self, micro: MicroBatch, query: TokenQuery) -> TokenScores:
-        head = self.library.get_output_embeddings().weight
+    def idle_loss(self, outputs: TokenScores | Values) -> Tensor:
+        return (outputs.before if isinstance(outputs, Values) else outputs.logprobs).sum() * 0
+
+    def _answer(
+        self, micro: MicroBatch, query: TokenQuery | ValueQuery, carried: Tensor | None = None
+    ) -> Any:
+        """From a pack's hidden states, or else from the stock model's output."""
+        rows, valuing = [TokenRow.of(own) for own in micro.fields], isinstance(query, ValueQuery)
+        if self.packs_rows:
+            packed, _ = packing = self._pack(rows, query)
+            outputs = packed_states(self.library, rows, packing, micro, self._part, carried)
+            if not self._part.last:
+                return outputs
+            outputs, paths = self._part.context.joined(outputs, len(packed.tokens)), packed.paths
+        else:
+            stock = self.library.base_model if valuing else self.library
+            outputs, paths = stock_outputs(stock, rows, _lengths(rows, query), micro.device)
+
+        def beside_own_tokens(offset: int) -> Tensor:
+            places = [path[row.own + offset] for row, path in zip(rows, paths, strict=True)]
+            return outputs.index_select(0, micro.tensor(np.concatenate(places), torch.int64))
+
+        if isinstance(query, TokenQuery):
+            return self._scores(beside_own_tokens(-1), micro, query)
+        weight, bias = (p.float() for p in self.library.value_head.parameters())
+        states = map(beside_own_tokens, (-1, 0))
+        return Values(*(F.linear(own.float(), weight, bias)[:, 0] for own in states))
+
+    def _pack(
+        self, rows: Sequence[TokenRow], query: TokenQuery | ValueQuery
+    ) -> tuple[Pack, list[Picture]]:
+        share = self._spec.settings.share_prefixes
+        return pack_rows(self.library.config, rows, _lengths(rows, query), share, self._part)
+
+    def _scores(self, outputs: Tensor, micro: MicroBatch, query: TokenQuery) -> TokenScores:
+        head, context = self.library.get_output_embeddings().weight, self._part.context
         bias = np.zeros(len(head), np.float32)
         bias[list(query.logit_bias)] = list(query.logit_bias.values())
         wanted = Wanted(
             micro.tensor(bias), micro.tensor([query.temperature]), query.entropy, query.top_k
         )
         targets = micro.tokens("token_ids", torch.int64)
-        (outputs,) = self._read(micro, self.library, offsets=[-1])
-        if self.packs_rows:
-            return score_in_chunks(outputs, targets, query.top_ids, head, wanted, self._scorer)
-        return TokenScores(**score_logits(outputs, targets, query.top_ids, wanted))
-
-    def _values(self, micro: MicroBatch) -> Values:
-        head = self.library.value_head
-        states = self._read(micro, self.library.base_model, offsets=[-1, 0])
-        return Values(
-            *(F.linear(own.float(), head.weight.float(), head.bias.float())[:, 0] for own in states)
-        )
-
-    def _read(self, micro: MicroBatch, stock: nn.Module, offsets: list[int]) -> list[Tensor]:
-        """At each offset from the own tokens: a pack's hidden states, or else `stock`'s output."""
-        rows = [TokenRow.of(fields) for fields in micro.fields]
-        lengths = [len(row.ids) + max(offsets) for row in rows]
-        if self.packs_rows:
-            share = self._spec.settings.share_prefixes
-            outputs, paths = packed_states(self.library, rows, lengths, micro, share)
-        else:
-            outputs, paths = stock_outputs(stock, rows, lengths, micro.device)
-        places = [
-            np.concatenate([path[row.own + offset] for row, path in zip(rows, paths, strict=True)])
-            for offset in offsets
-        ]
-        return [outputs.index_select(0, micro.tensor(at, torch.int64)) for at in places]
+        if not self.packs_rows:
+            return TokenScores(**score_logits(outputs, targets, query.top_ids, wanted))
+        top_ids = None if query.top_ids is None else context.part(query.top_ids)
+        own = context.part(outputs), context.part(targets), top_ids
+        scores = score_in_chunks(*own, head, wanted, self._scorer)
+        made = {name: each for name, each in vars(scores).items() if each is not None}
+        return TokenScores(**{n: context.joined(each, len(targets)) for n, each in made.items()})
 
     def _involve_vision(self, _: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
         """Add nothing times every vision weight: then all ranks reduce the same gradients."""
@@ -173,6 +220,11 @@ class LanguageModel(nn.Module):
             and not getattr(text, "sliding_window", None)
             and text.rope_parameters["rope_type"] in _FIXED_ROPE
         )
+
+
+def _lengths(rows: Sequence[TokenRow], query: TokenQuery | ValueQuery) -> list[int]:
+    """Only a critic reads a row's last token."""
+    return [len(row.ids) - isinstance(query, TokenQuery) for row in rows]
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:

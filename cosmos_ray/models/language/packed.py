@@ -11,6 +11,8 @@ from torch import Tensor
 from cosmos_ray.models.language.attention import PACKED_ATTENTION, Segments
 from cosmos_ray.models.language.packing import Pack, pack
 from cosmos_ray.models.language.pictures import GRID_TYPES, Picture, pictures_of, shown_in
+from cosmos_ray.parallel.context import Context
+from cosmos_ray.parallel.divisible import Part
 from cosmos_ray.protocols.model import MicroBatch
 from cosmos_ray.protocols.tokens import Ids, TokenRow
 
@@ -27,11 +29,10 @@ def prepare_for_packs(library: Any) -> None:
             module.forward = partial(_row_by_row, module.forward)
 
 
-def packed_states(
-    library: Any, rows: Sequence[TokenRow], lengths: Sequence[int], micro: MicroBatch, share: bool
-) -> tuple[Tensor, list[Ids]]:
-    """The last hidden states of each row's first `lengths` tokens, and where they are."""
-    config = library.config
+def pack_rows(
+    config: Any, rows: Sequence[TokenRow], lengths: Sequence[int], share: bool, part: Part
+) -> tuple[Pack, list[Picture]]:
+    """Each row's first `lengths` tokens, in a pack that the context can divide."""
     sequences, pictures, first_of, features = [], [], {}, _FIRST_FEATURE
     for row, length in zip(rows, lengths, strict=True):
         ids, shown = row.ids.copy(), shown_in(row, config)
@@ -41,17 +42,35 @@ def packed_states(
                 pictures += pictures_of(row.media, row.ids, shown, config)
             ids[shown] = first_of[row.media.key] + np.arange(shown.sum())
         sequences.append(ids[:length])
-    packed = pack(sequences, share)
-    positions = _grid_positions(library, rows, packed) if config.model_type in GRID_TYPES else None
-    states = library.get_decoder()(
-        **_embed(library, packed.tokens, pictures, micro),
-        position_ids=micro.tensor(
-            packed.positions[None] if positions is None else positions[:, None], torch.int64
-        ),
+    return pack(sequences, share).padded(part.context.size), pictures
+
+
+def packed_states(
+    library: Any,
+    rows: Sequence[TokenRow],
+    packing: tuple[Pack, list[Picture]],
+    micro: MicroBatch,
+    part: Part,
+    carried: Tensor | None,
+) -> Tensor:
+    """The hidden states of this rank's tokens, after its layers."""
+    (packed, pictures), config = packing, library.config
+    own, inputs = part.context.run_of(len(packed.tokens)), {}
+    # Qwen3-VL adds picture features after each of its first few layers.
+    deep = len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+    if carried is None or part.layers.start < deep:
+        inputs = _embed(library, packed.tokens[own], pictures, micro, part.layers)
+    if carried is not None:  # with nothing times the embeddings, all ranks reduce alike
+        inputs["inputs_embeds"] = carried[None] + 0 * inputs.get("inputs_embeds", 0)
+    grid = config.model_type in GRID_TYPES
+    positions = _grid_positions(library, rows, packed)[:, None] if grid else packed.positions[None]
+    return library.get_decoder()(
+        **inputs,
+        position_ids=micro.tensor(positions[..., own], torch.int64),
         use_cache=False,
         segments=Segments.of(packed, micro),
+        context=part.context,
     ).last_hidden_state[0]
-    return states, packed.paths
 
 
 def varying_in_block(
@@ -62,7 +81,9 @@ def varying_in_block(
     yield from ((tensor, 0) for tensor in segments)
 
 
-def _embed(library: Any, tokens: Ids, pictures: list[Picture], micro: MicroBatch) -> dict[str, Any]:
+def _embed(
+    library: Any, tokens: Ids, pictures: list[Picture], micro: MicroBatch, layers: range
+) -> dict[str, Any]:
     shown = tokens >= _FIRST_FEATURE
     embeddings = library.get_input_embeddings()(micro.tensor(tokens * ~shown, torch.int64))
     if not pictures:
@@ -84,7 +105,9 @@ def _embed(library: Any, tokens: Ids, pictures: list[Picture], micro: MicroBatch
         "inputs_embeds": embeddings.index_copy(0, places, in_place(seen.pooler_output))[None]
     }
     if deepstack := getattr(seen, "deepstack_features", None):
-        inputs["deepstack_visual_embeds"] = list(map(in_place, deepstack))
+        inputs["deepstack_visual_embeds"] = [
+            in_place(features) * (layer in layers) for layer, features in enumerate(deepstack)
+        ]
         inputs["visual_pos_masks"] = micro.tensor(shown[None], torch.bool)
     return inputs
 
@@ -106,9 +129,14 @@ def _grid_positions(library: Any, rows: Sequence[TokenRow], packed: Pack) -> Ids
 
 @torch.compiler.disable
 def _row_by_row(
-    forward: Callable[..., Tensor], hidden_states: Tensor, segments: Segments, **_: Any
+    forward: Callable[..., Tensor],
+    hidden_states: Tensor,
+    segments: Segments,
+    context: Context,
+    **_: Any,
 ) -> Tensor:
     """A recurrent layer would carry its state into the next row, so each path runs alone."""
     seen, new = segments.key_bounds.diff().tolist(), segments.query_bounds.diff().tolist()
-    states = hidden_states.index_select(1, segments.key_index).split(seen, dim=1)
-    return torch.cat([forward(own)[:, -n:] for own, n in zip(states, new, strict=True)], dim=1)
+    paths = context.joined(hidden_states[0], sum(new)).index_select(0, segments.key_index)
+    outputs = [forward(own[None])[0, -n:] for own, n in zip(paths.split(seen), new, strict=True)]
+    return context.part(torch.cat(outputs))[None]

@@ -21,6 +21,19 @@ class Pack:
     key_lengths: list[int]
     paths: list[Ids]  # for each sequence, as given: where its tokens are in the pack
 
+    def padded(self, multiple: int) -> "Pack":
+        """With one more segment, which belongs to no sequence."""
+        if not (added := -len(self.tokens) % multiple):
+            return self
+        return Pack(
+            np.pad(self.tokens, (0, added)),
+            np.pad(self.positions, (0, added)),
+            np.concatenate([self.key_index, len(self.tokens) + np.arange(added)]),
+            [*self.query_lengths, added],
+            [*self.key_lengths, added],
+            self.paths,
+        )
+
 
 def pack(sequences: Sequence[Ids], share_prefixes: bool = True) -> Pack:
     order = list(range(len(sequences)))

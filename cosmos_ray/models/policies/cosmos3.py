@@ -118,7 +118,7 @@ class Cosmos3Acting(FlowPolicy):
         words = torch.stack([self.library.embed_tokens(text).float().mean(0) for text in texts])
         pooled = nn.functional.adaptive_avg_pool2d(inputs["view"], _POOLED)
         features = torch.cat([pooled.flatten(1), inputs["state"].flatten(1), words], dim=1)
-        return _Scenes(self._flow.packed(rows), clean, features)
+        return _Scenes(self._flow.packed(rows)[1], clean, features)
 
     def velocity(self, x: Tensor, t: Tensor, condition: _Scenes) -> Tensor:
         free, passes = self._free.to(x.device), len(condition.flow.rows) // len(x)

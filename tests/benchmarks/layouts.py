@@ -125,6 +125,6 @@ def measure(name):
 
 if __name__ == "__main__":
     for case in [word for word in sys.argv[1:] if word != "--tiny"] or CASES:
-        process = multiprocessing.get_context("fork").Process(target=measure, args=(case,))
+        process = multiprocessing.get_context("fork" if TINY else "spawn").Process(target=measure, args=(case,))
         process.start()
         process.join()

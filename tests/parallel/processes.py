@@ -12,7 +12,8 @@ from ray import cloudpickle
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.parallel.world import Rendezvous
 
-_FORKS = multiprocessing.get_context("forkserver")
+# A fork of a process that has looked for a card cannot use it.
+_FORKS = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _FORKS.set_forkserver_preload(["tests.parallel.cases"])
 
 

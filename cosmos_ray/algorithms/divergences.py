@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosmos_ray.algorithms.policy_loss import PolicyObjective
+from cosmos_ray.algorithms.policy_loss import RATIO_CAP, PolicyObjective
 from cosmos_ray.algorithms.sampler_gap import gap_sums
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.protocols.batch import Row
@@ -42,6 +42,16 @@ def chunk_credit(student: np.ndarray, teacher: np.ndarray, chunks: np.ndarray) -
     return np.where(chunks < 0, 0.0, (teacher + total) * surprise / total)
 
 
+def prefix_weights(gap: Tensor, rows: Sequence[Row]) -> Tensor:
+    """How much likelier the tokens before each one are now than when a stale row was sampled.
+
+    Bounded on both sides, since a product of many ratios would let long rows fade out.
+    """
+    pieces = zip(rows, gap.split([row.cost for row in rows]), strict=True)
+    before = torch.cat([(own.cumsum(0) - own) * (row.age > 0) for row, own in pieces])
+    return before.exp().clamp(1 / RATIO_CAP, RATIO_CAP)
+
+
 @dataclass(frozen=True)
 class TeacherProbe:
     """Stores the teacher's top tokens or, if it has another tokenizer, each token's credit."""
@@ -64,7 +74,8 @@ class TeacherProbe:
             outputs.chunks.cpu().split(costs),
             strict=True,
         )
-        credits = [chunk_credit(f["sampler_logprobs"], t.numpy(), c.numpy()) for f, t, c in by_row]
+        own = "old_logprobs" if "old_logprobs" in micro.fields[0] else "sampler_logprobs"
+        credits = [chunk_credit(f[own], t.numpy(), c.numpy()) for f, t, c in by_row]
         credit = micro.tensor(np.concatenate(credits))
         return {"teacher_credit": credit}, summed(
             {"credit": credit, "aligned": outputs.chunks >= 0}
@@ -93,8 +104,12 @@ class DirectLoss(TokenMean):
 
     def loss(self, outputs: TokenScores, micro: MicroBatch) -> tuple[Tensor, Sums]:
         divergences = self.per_token(outputs, micro)
-        gaps = gap_sums(outputs.logprobs - micro.tokens("sampler_logprobs"), micro)
-        return divergences.sum(), summed(gaps | {"opd_divergence_mean": divergences})
+        gap = outputs.logprobs.detach() - micro.tokens("sampler_logprobs")
+        sums = summed(gap_sums(gap, micro) | {"opd_divergence_mean": divergences})
+        if any(row.age for row in micro.rows):
+            # A divergence depends on what came before the token, and not on which was drawn.
+            divergences = divergences * prefix_weights(gap, micro.rows)
+        return divergences.sum(), sums
 
 
 @dataclass(frozen=True)

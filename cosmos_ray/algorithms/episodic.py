@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from cosmos_ray.algorithms.flow import RowMean
-from cosmos_ray.algorithms.policy_loss import MAX_LOG_RATIO, PolicyLossSettings, clipped_surrogate
+from cosmos_ray.algorithms.policy_loss import (
+    MAX_LOG_RATIO,
+    RATIO_CAP,
+    PolicyLossSettings,
+    clipped_surrogate,
+)
 from cosmos_ray.config.policy import EpisodeRecipe, EpisodeSettings
 from cosmos_ray.protocols.algorithm import Goal
 from cosmos_ray.protocols.batch import (
@@ -36,8 +41,24 @@ SHOWN_FRAMES = 16
 
 
 @dataclass(frozen=True)
+class DecisionProbe:
+    """Stores each decision's `old_logprobs`."""
+
+    noise_level: float
+
+    def inputs(self, micro: MicroBatch) -> Retake:
+        return Retake(self.noise_level)
+
+    def fields(self, outputs: Retaken, micro: MicroBatch) -> tuple[dict[str, Tensor], Sums]:
+        return {"old_logprobs": outputs.logprobs}, {}
+
+
+@dataclass(frozen=True)
 class DecisionLoss(RowMean):
-    """The clipped surrogate, against the log-prob that the engine noted."""
+    """The clipped surrogate, against the log-prob that the engine noted.
+
+    Given `old_logprobs` it is clipped against those, and weighted by their ratio to the engine's.
+    """
 
     settings: EpisodeSettings
 
@@ -49,10 +70,13 @@ class DecisionLoss(RowMean):
         bounds = PolicyLossSettings(
             epsilon_low=clip, epsilon_high=clip, lower_bound_ratio=self.settings.dual_clip or 0
         )
-        gap = outputs.logprobs - micro.tensor([own["logprob"] for own in micro.fields])
-        ratio = gap.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        noted = micro.tensor([own["logprob"] for own in micro.fields])
+        old = micro.tokens("old_logprobs") if "old_logprobs" in micro.fields[0] else noted
+        gap = outputs.logprobs - noted
+        ratio = (outputs.logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
         advantages = micro.tensor([row.advantage for row in micro.rows])
         losses, clipped = clipped_surrogate(ratio, advantages, bounds)
+        losses = losses * (old - noted).exp().clamp(max=RATIO_CAP)
         logged = {"ratio_mean": ratio, "clip_fraction": clipped, "logprob_gap_mean": gap.abs()}
         return losses.sum(), summed(logged | {"policy_loss": losses})
 
@@ -97,6 +121,8 @@ class Episodic:
 
     def descend(self, roles: Roles, batch: Batch, objective: DecisionLoss, step: int) -> Metrics:
         rl, trainer, updates = self._rl, roles.trainer(), []
+        if any(row.age for row in batch.rows):  # or the last step would have used up the clip
+            batch, _ = trainer.infer(batch, DecisionProbe(rl.noise_level))
         # Of like sizes: a short last minibatch would make a step of noise.
         size = -(-len(batch.rows) // max(round(len(batch.rows) / rl.minibatch_size), 1))
         for epoch in range(rl.ppo_epochs):

@@ -39,6 +39,8 @@ class GRPOSettings(OnlineSettings, PolicyLossSettings):
                 )
         if not self.min_informative_groups_frac and not self.is_default("max_redraws"):
             raise ValueError("max_redraws has no effect without rl.min_informative_groups_frac")
+        if self.staleness and not self.sampler_ratio_cap:
+            raise ValueError("staleness needs importance weights. Set rl.sampler_ratio_cap")
         return self
 
 

@@ -11,7 +11,7 @@ from cosmos_ray.algorithms.noising import Noising
 from cosmos_ray.config.base import Section
 from cosmos_ray.config.generator import FlowRecipe, FlowSettings, FlowValidation, Law, NoiseSettings
 from cosmos_ray.config.sampling import RewardSettings, SomeRewardTerms
-from cosmos_ray.config.sections import Recipe
+from cosmos_ray.config.sections import Overlap, Recipe
 from cosmos_ray.protocols.algorithm import Goal
 from cosmos_ray.protocols.batch import Batch, Metrics, means, merge_metrics, prefixed
 from cosmos_ray.protocols.roles import (
@@ -41,7 +41,7 @@ class ShownValidation(FlowValidation):
     shown: Annotated[int, Field(ge=0, le=256)] = 16
 
 
-class NFTSettings(FlowSettings, NFTLossSettings):
+class NFTSettings(FlowSettings, NFTLossSettings, Overlap):
     reward: SomeRewardTerms
     group_size: Annotated[int, Field(ge=2)] = 8
     epochs: PositiveInt = 1

@@ -91,15 +91,22 @@ class OPD(Online):
         if self.rl.distillation_mode == "advantage":
             groups = [with_advantages(group, normalize=True) for group in batch.groups()]
             batch = batch.with_rows(row for group in groups for row in group)
-        batch, sums = roles.trainer("teacher").infer(batch, self._probe)
-        metrics["valid_token_count"] = tokens = sum(row.cost for row in batch.rows)
-        if "aligned" in sums:
-            metrics["opd_aligned_frac"] = sums["aligned"] / tokens
+        metrics["valid_token_count"] = sum(row.cost for row in batch.rows)
         return batch, prefixed("train", metrics)
 
+    def consult(self, roles: Roles, batch: Batch) -> tuple[Batch, Metrics]:
+        """The teacher shares the trainer's cards, so it is asked in `update`, not in `collect`."""
+        if not self._direct and any(row.age for row in batch.rows):  # credit today's student
+            probe = LogprobProbe("old_logprobs", self.recipe.rollout)
+            batch, _ = roles.trainer().infer(batch, probe)
+        batch, sums = roles.trainer("teacher").infer(batch, self._probe)
+        tokens = sum(row.cost for row in batch.rows)
+        return batch, {} if self._direct else {"train/opd_aligned_frac": sums["aligned"] / tokens}
+
     def update(self, roles: Roles, batch: Batch, step: int) -> Metrics:
-        sums = roles.trainer().backward(batch, self.objective)
-        return checked_means(sums, self.rl) | roles.trainer().step(step)
+        batch, metrics = self.consult(roles, batch)
+        metrics |= checked_means(roles.trainer().backward(batch, self.objective), self.rl)
+        return metrics | roles.trainer().step(step)
 
     def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
         """The loss is the divergence along the student's own answers."""

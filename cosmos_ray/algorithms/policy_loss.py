@@ -14,6 +14,7 @@ from cosmos_ray.protocols.batch import Metrics, Row
 from cosmos_ray.protocols.model import MicroBatch, Sums, TokenQuery, TokenScores, summed
 
 MAX_LOG_RATIO, MAX_SEQUENCE_LOG_RATIO = 20.0, 10.0
+RATIO_CAP = 2.0  # of an importance weight
 
 
 class PolicyLossSettings(SamplerCheck):
@@ -27,7 +28,7 @@ class PolicyLossSettings(SamplerCheck):
     kl_beta: NonNegativeFloat = 0.0
     kl_coeff_clamp: PositiveFloat | None = None
     entropy_coef: NonNegativeFloat = 0.0
-    sampler_ratio_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    sampler_ratio_cap: Annotated[float, Field(ge=1)] | None = RATIO_CAP
     skip_zero_advantage: bool = True
 
     @model_validator(mode="after")

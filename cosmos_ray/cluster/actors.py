@@ -87,7 +87,7 @@ class ActorGroup:
         self._class = ray.remote(type(role.title(), (Worker,), {}))
         self._actors = [self._new_actor(rank) for rank in range(self.size)]
         self._starts: dict[int, Any] = {}
-        self._broken = False
+        self._broken = self._closed = False
         self.called_at = time.monotonic()
 
     def start(self, *args: Any) -> Callable[[], object]:
@@ -134,6 +134,8 @@ class ActorGroup:
                 raise Fault(f"{who} did not answer within {limit:g} s.")
             result, ids = fetch_result(summary, who) if answer.exception() else answer.result()
         except Fault as fault:
+            if self._closed:  # by another thread: nothing is to be replaced
+                raise RunError(f"The {self._role} group is closed.") from None
             raise Fault(str(fault), self._role, [rank]) from None
         return result, Stored(ids, payload)
 
@@ -143,6 +145,7 @@ class ActorGroup:
         self._starts[rank] = self._actors[rank].start.remote(self._worker_class, member, self._args)
 
     def close(self) -> None:
+        self._closed = True
         for actor in self._actors:
             ray.kill(actor)
 

@@ -1,5 +1,6 @@
 """A group of workers of one role, and its in-process form."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -57,6 +58,7 @@ class LocalGroup:
     def __init__(self, worker_class: str, member: Member | None = None) -> None:
         self._worker_class, self._member = worker_class, member or Member()
         self.worker: Any = None
+        self._busy = threading.RLock()  # a collector may be in a call when the run ends
 
     def start(self, *args: Any) -> Callable[[], object]:
         self._args = args
@@ -67,7 +69,8 @@ class LocalGroup:
         self.close()
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
-        return [getattr(self.worker, method)(*args) for args in arguments]
+        with self._busy:
+            return [getattr(self.worker, method)(*args) for args in arguments]
 
     def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
         return [(summary, Inline(payload)) for summary, payload in self.call(method, arguments)]
@@ -82,5 +85,6 @@ class LocalGroup:
         self.start(*self._args)
 
     def close(self) -> None:
-        if self.worker is not None:
-            self.worker.close()
+        with self._busy:
+            if self.worker is not None:
+                self.worker.close()

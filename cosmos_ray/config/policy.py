@@ -12,6 +12,7 @@ from cosmos_ray.config.sections import (
     LoopSettings,
     MediaSettings,
     ModelSettings,
+    Overlap,
     Recipe,
     ValidationSettings,
 )
@@ -80,7 +81,7 @@ class CaseValidation(ValidationSettings):
     shown: Annotated[int, Field(ge=0, le=64)] = 0  # episodes in the report
 
 
-class EpisodeSettings(PolicyLoop):
+class EpisodeSettings(PolicyLoop, Overlap):
     episodes_per_iteration: PositiveInt = 64
     minibatch_size: PositiveInt = 256  # decisions
     ppo_epochs: PositiveInt = 1

@@ -145,7 +145,13 @@ class LoopSettings(Section):
         return self
 
 
-class OnlineSettings(LoopSettings):
+class Overlap(Section):
+    """For the `rl` section of an algorithm whose engines make its rows."""
+
+    staleness: NonNegativeInt = 0
+
+
+class OnlineSettings(LoopSettings, Overlap):
     log_samples: NonNegativeInt = 4
     validation: SampledValidation = SampledValidation()
 
@@ -159,6 +165,10 @@ class Recipe(Section):
     data: DataSettings
     trainer: TrainerSettings = TrainerSettings()
     rl: LoopSettings = LoopSettings()
+
+    @property
+    def staleness(self) -> int:
+        return self.rl.staleness if isinstance(self.rl, Overlap) else 0
 
 
 class OnlineRecipe(Recipe):

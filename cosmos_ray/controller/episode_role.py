@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cosmos_ray.cluster.group import Group
-from cosmos_ray.controller.roles import FollowerRole, Role, Stage
+from cosmos_ray.controller.roles import EngineRole, Role, Stage
 from cosmos_ray.errors import RunError
 from cosmos_ray.protocols.batch import Batch, Row
 from cosmos_ray.protocols.episodes import Episode, Order, decision_id
@@ -20,11 +20,11 @@ class SimulatorRole(Role):
         self.arena = Arena(group, spec.settings, stage.link.progress)
 
 
-class PolicyRolloutRole(FollowerRole):
+class PolicyRolloutRole(EngineRole):
     def __init__(
         self, name: str, group: Group, stage: Stage, spec: PolicyRolloutSpec, world: SimulatorRole
     ) -> None:
-        super().__init__(name, group, stage, spec.source)
+        super().__init__(name, group, stage, spec)
         self._batch_size, self._world = spec.settings.batch_size, world
         self._counted = 0  # of the simulators that were replaced
 
@@ -60,10 +60,14 @@ class PolicyRolloutRole(FollowerRole):
 
     def _decisions(self, episodes: list[Episode], pilot: GroupPilot) -> Batch:
         lengths: list[dict[int, int]] = [{} for _ in range(self.group.size)]
-        rows = []
+        assert self.held is not None
+        rows, version = [], self.held[0]
         for episode in episodes:
             key, count = episode.order.id, len(episode.rewards)
             lengths[pilot.engine_of[key]][key] = count
-            rows += [Row(decision_id(key, turn), key, turn, cost=1) for turn in range(count)]
+            rows += [
+                Row(decision_id(key, turn), key, turn, cost=1, version=version)
+                for turn in range(count)
+            ]
         produced = self.group.produce("hand_over", [(own,) for own in lengths])
         return Batch(tuple(rows), tuple(handle for _, handle in produced))

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from cosmos_ray.algorithms.sampler_gap import DOUBTED, check_engines
 from cosmos_ray.checkpoint.store import Manifest
 from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.config.base import Device
+from cosmos_ray.config.sections import Overlap
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
+from cosmos_ray.controller.feed import Feed, check_staleness
 from cosmos_ray.controller.journal import METRICS, Journal, read_records
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan, algorithm_of
@@ -17,7 +20,7 @@ from cosmos_ray.controller.showcase import Showcase, final_status, write_report
 from cosmos_ray.controller.team import Team
 from cosmos_ray.controller.undecodable import Undecodable
 from cosmos_ray.data.stream import Stream
-from cosmos_ray.errors import Fault, RunError, UserError
+from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, Transcript, merge_metrics
 from cosmos_ray.protocols.roles import RolloutSpec
 from cosmos_ray.storage import Place
@@ -52,7 +55,13 @@ class Loop:
         encoder = partial(encoder_of(recipe, specs), precision=recipe.trainer.precision(device))
         self._stream = Stream(plan.data.training, order, self._algorithm.rows_per_step, encoder)
         self._team = Team(specs, recipe, self._stream, link)
-        self._samples = any(isinstance(spec, RolloutSpec) for spec in specs.values())
+        check_staleness(recipe, specs)
+        self._feed = Feed(
+            self._algorithm, recipe, self._team, link, self._rows_after, plan.first_step
+        )
+        self._samples = isinstance(self._rl, Overlap) or any(
+            isinstance(spec, RolloutSpec) for spec in specs.values()
+        )
         states = plan.resume.manifest.callbacks if plan.resume else None
         self._callbacks = Callbacks(recipe, self._algorithm.goal, states)
         self._finished = False
@@ -69,7 +78,7 @@ class Loop:
     def run(self, new_group: GroupFactory) -> RunResult:
         plan, team = self._plan, self._team
         with team:
-            self._start_loading()  # first, so that the loader starts while the roles do
+            self._feed.start_loading()  # first, so that the loader starts while the roles do
             team.start(new_group, self._device)
             if plan.resume:
                 self._progress.doing(f"restoring {plan.resume.folder}")
@@ -96,7 +105,7 @@ class Loop:
             self._validate(metrics, journal)
             if metrics:
                 journal.log(0, metrics)
-        while not self._finished and not self._stop.is_set():
+        while not self._finished and not self._stop.is_set() and self._order():
             rows = self._next_rows(saver)
             self._step += 1
             metrics = self._take_step(rows, journal)
@@ -123,20 +132,16 @@ class Loop:
     def _is_last(self) -> bool:
         return self._step == self._rl.max_steps or self._callbacks.reason_to_stop is not None
 
-    def _next_rows(self, saver: Saver) -> Batch:
+    def _order(self) -> bool:
         self._team.clock.read()
-        self._progress.doing(f"step {self._step + 1}: loading its rows")
+        with self._team.clock.time("e2e_step"):
+            return self._feed.order(self._step)
+
+    def _next_rows(self, saver: Saver) -> Batch:
         try:
-            with self._team.clock.time("e2e_step"), self._team.clock.time("data"):
-                while True:
-                    try:
-                        rows = next(self._batches)
-                        seen = self._rows_seen + self._algorithm.rows_per_step
-                        self._undecodable.in_training(rows.skipped, seen)
-                        return rows
-                    except Fault as fault:
-                        self._link.recover(fault, "Starting new ones.")
-                        self._start_loading()
+            rows, seen = self._feed.rows(), self._rows_seen + self._algorithm.rows_per_step
+            self._undecodable.in_training(rows.skipped, seen)
+            return rows
         except (UserError, RunError):  # a bad file need not cost the steps before it
             if self._step > saver.last_step:
                 saver.begin(self._manifest(None), {})
@@ -153,13 +158,17 @@ class Loop:
             metrics["train/overlong_row_count"] = overlong
             self._progress.say(f"warning: step {step}: left out {overlong} overlong rows")
         batch = rows
-        if rows.rows:
-            with team.clock.time("e2e_step"):
+        with team.clock.time("e2e_step"):
+            if rows.rows:
                 self._progress.doing(f"step {step}: collecting")
-                batch, collected = self._algorithm.collect(team, rows, step)
+                batch, collected = self._feed.collected(step)
                 self._progress.doing(f"step {step}: updating")
                 metrics |= collected | self._algorithm.update(team, batch, step)
-                team.publish(step)
+            team.publish(step)
+            if metrics.get(DOUBTED):
+                self._progress.doing(f"step {step}: checking the engines")
+                check_engines(team, self._plan.recipe, rows, batch, step)
+        if rows.rows:
             journal.show(step, "train", batch.transcripts)
         self._watch_skipped_updates(metrics)
         return metrics | self._pace(batch)
@@ -170,6 +179,7 @@ class Loop:
         if self._samples and rows:
             ages = [self._step - 1 - row.version for row in rows]
             metrics["train/staleness_mean"] = sum(ages) / len(ages)
+            metrics["train/staleness_max"] = max(ages)
         if restarts := self._link.restarts.by_role.total():
             metrics["cluster/restarts"] = restarts
         return metrics
@@ -183,6 +193,9 @@ class Loop:
         shown: list[Transcript] = []
         wanted = getattr(self._rl.validation, "shown", 0)  # without it, the first batch's
         with self._team.clock.time("validation"):
+            if self._is_last():
+                self._team.collector.cancel()
+            self._team.collector.finish(None if self._is_last() else self._stop)
             for start in range(0, len(rows), size):
                 if self._stop.is_set() and not self._is_last():
                     return  # whoever sent the signal may not wait for the rest
@@ -210,8 +223,10 @@ class Loop:
         metrics["timer/validation_s"] = self._team.clock.read()["timer/validation_s"]
         self._callbacks.call("on_validation", self._step, metrics)
 
-    def _start_loading(self) -> None:
-        self._batches = self._load(self._stream, self._rows_seen, self._rl.max_steps - self._step)
+    def _rows_after(self, step: int) -> Iterator[Batch]:
+        """Only trained rows count as seen, so a resumed run collects the others again."""
+        start = self._rows_seen + (step - self._step) * self._algorithm.rows_per_step
+        return self._load(self._stream, start, self._rl.max_steps - step)
 
     def _watch_skipped_updates(self, metrics: Metrics) -> None:
         skipped = metrics.get("train/skipped_update_count")

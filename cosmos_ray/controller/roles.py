@@ -2,43 +2,27 @@
 
 import math
 import statistics
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cosmos_ray.cluster.group import Group
 from cosmos_ray.config.sampling import Sampling
+from cosmos_ray.controller.clock import Clock
+from cosmos_ray.controller.collector import Collector
 from cosmos_ray.controller.link import Link
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
 from cosmos_ray.protocols.model import Objective, Probe
-from cosmos_ray.protocols.roles import LIVE, FlowOrder, GroupFunction
+from cosmos_ray.protocols.roles import LIVE, EngineSpec, FlowOrder, GroupFunction
 
 if TYPE_CHECKING:
     from cosmos_ray.workers.reward import Scored
 
 MAX_UNSCORED = 64  # completions in a row
 T = TypeVar("T")
-
-
-class Clock:
-    """Seconds by phase since the last reading."""
-
-    def __init__(self) -> None:
-        self._seconds: Metrics = defaultdict(float)
-
-    @contextmanager
-    def time(self, phase: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._seconds[f"timer/{phase}_s"] += time.perf_counter() - began
-
-    def read(self) -> Metrics:
-        seconds, self._seconds = dict(self._seconds), defaultdict(float)
-        return seconds
 
 
 def _added(by_rank: Iterable[Metrics]) -> Metrics:
@@ -54,6 +38,7 @@ class Stage:
 
     clock: Clock
     link: Link
+    collector: Collector
     take_turn: "Callable[[Role], None]"  # get the shared cards ready for this role
     rebuild: "Callable[[Role, Fault], None] | None"  # None if its state is only in checkpoints
 
@@ -67,15 +52,21 @@ class Role:
 
     def redoing(self, work: Callable[[], T]) -> T:
         """Do `work`, and again with new workers for as long as this role's fail."""
+        self._stage.collector.finish()  # this role is the collector's while that has orders
+        return self._redoing(work)
+
+    def _redoing(self, work: Callable[[], T]) -> T:
         stage, fault = self._stage, None
         while True:
             try:
+                stage.collector.require_open()
                 if fault and stage.rebuild:
                     stage.rebuild(self, fault)
                 return work()
             except Fault as new:
                 if new.role != self.name or stage.rebuild is None:
                     raise
+                stage.collector.require_open()
                 stage.link.recover(fault := new, "Replacing it, and redoing its work.")
 
     def _in_turn(self, work: Callable[[], T]) -> T:
@@ -93,6 +84,10 @@ class Role:
 
 
 class TrainerRole(Role):
+    def redoing(self, work: Callable[[], T]) -> T:
+        """From one thread only, so that every rank gets its collectives in the same order."""
+        return self._stage.collector.in_loop(partial(self._redoing, work))
+
     def prepare(self, batch: Batch) -> Batch:
         produced = self._in_turn(
             lambda: self.group.produce("prepare", [(batch,)] * self.group.size)
@@ -127,7 +122,26 @@ class TrainerRole(Role):
         return {name: value for checksums in by_rank for name, value in checksums.items()}
 
 
-class RolloutRole(Role):
+class EngineRole(Role):
+    """It samples from the weights of the role `source`."""
+
+    wanted: str | None = LIVE  # which set of the trained weights; None for the whole model
+
+    def __init__(self, name: str, group: Group, stage: Stage, spec: EngineSpec) -> None:
+        super().__init__(name, group, stage)
+        self.source = spec.source
+        self.held: tuple[int, str | None] | None = None  # a version, and which of its sets
+
+    def receive_weights(self, source: TrainerRole, version: int) -> None:
+        """Trainers never wait for an engine, so one that dies costs only a new sync."""
+        self.held = None
+        self.redoing(lambda: _sync(self, source, version, self.wanted))
+        self.held = version, self.wanted
+
+
+class RolloutRole(EngineRole):
+    wanted = None
+
     def generate(self, prompts: Batch, sampling: Sampling, group_size: int, seed: int) -> Batch:
         shares = [(share, sampling, group_size, seed) for share in self._deal_groups(prompts)]
         produced = self._in_turn(lambda: self.group.produce("generate", shares))
@@ -135,34 +149,16 @@ class RolloutRole(Role):
         rows = sorted((row for rows, _ in produced for row in rows), key=lambda r: place[r.group])
         return Batch(tuple(rows), tuple(handle for _, handle in produced))
 
-    def receive_weights(self, source: TrainerRole, version: int) -> None:
-        """Trainers never wait for an engine, so one that dies costs only a new sync."""
-        self.redoing(lambda: _sync(self, source, version))
 
-
-class FollowerRole(Role):
-    """Its engines get weights only when they are about to sample."""
-
-    def __init__(self, name: str, group: Group, stage: Stage, source: str) -> None:
-        super().__init__(name, group, stage)
-        self.source, self._wanted = source, LIVE
-        self.held: tuple[int, str] | None = None  # a version, and which of its sets of weights
-
-    def catch_up(self, source: TrainerRole, version: int) -> None:
-        if self.held != (version, self._wanted):
-            self.held = None
-            _sync(self, source, version, self._wanted)
-            self.held = version, self._wanted
-
-
-class FlowRolloutRole(FollowerRole):
+class FlowRolloutRole(EngineRole):
     def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
-        self._wanted, arguments = weights, [(prompts, order)] * self.group.size
+        self._stage.collector.finish()  # before `wanted` changes under it
+        self.wanted, arguments = weights, [(prompts, order)] * self.group.size
         produced = self._in_turn(lambda: self.group.produce("sample", arguments))
         return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
 
 
-def _sync(engines: Role, source: TrainerRole, version: int, weights: str | None = None) -> None:
+def _sync(engines: Role, source: TrainerRole, version: int, weights: str | None) -> None:
     buckets = source.on_all("begin_sync", weights)[0]
     engines.on_all("begin_sync")
     for index in range(buckets):

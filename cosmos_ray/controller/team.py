@@ -9,13 +9,14 @@ from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.cluster.layout import Demand, Layout, lay_out
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import Recipe
+from cosmos_ray.controller.clock import Clock
+from cosmos_ray.controller.collector import Collector
 from cosmos_ray.controller.episode_role import PolicyRolloutRole, SimulatorRole
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.robot import rules_of
 from cosmos_ray.controller.roles import (
-    Clock,
+    EngineRole,
     FlowRolloutRole,
-    FollowerRole,
     RewardRole,
     Role,
     RolloutRole,
@@ -67,20 +68,24 @@ class Team:
         self, specs: Mapping[str, RoleSpec], recipe: Recipe, stream: Stream, link: Link
     ) -> None:
         self.clock = Clock()
+        self.collector = Collector(self.clock, overlaps=recipe.staleness > 0)
         self._specs, self._recipe, self._stream, self._link = specs, recipe, stream, link
         self._progress = link.progress
         self._arguments: dict[str, tuple[Any, ...]] = {}  # that each role's workers are built from
         self._roles: dict[str, Role] = {}
         self._litter: list[Path] = []
-        self._version, self._engines_awake = 0, True
+        self._version = 0  # of the trainers' weights
+        self._collecting_with: dict[EngineRole, str | None] = {}  # the set that `collect` asked for
         self._computing: TrainerRole | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.collector.close()
         for role in self._roles.values():
             role.group.close()
+        self.collector.join()
         for path in self._litter:
             path.unlink(missing_ok=True)
 
@@ -101,6 +106,8 @@ class Team:
             wait()
         for world in self._all(SimulatorRole):
             world.arena.describe(self._arguments[world.name][0].sight.fps)
+        for role in self._roles.values():
+            self._share_cores(role)
 
     def trainer(self, name: str = "trainer") -> TrainerRole:
         return self._named(name, TrainerRole)
@@ -118,6 +125,7 @@ class Team:
         return self._named(name, RewardRole)
 
     def spare_rows(self, count: int, seed: int) -> Batch:
+        self.collector.finish()  # an encoder serves one thread at a time
         return self._stream.spare(count, seed)
 
     def learners(self) -> list[TrainerRole]:
@@ -130,31 +138,59 @@ class Team:
 
     def rest_engines(self) -> None:
         """Hand the shared cards to the trainers."""
-        for rollout in self._all(RolloutRole) if self._engines_awake else ():
-            with self.clock.time("engine_sleep"):
-                rollout.redoing(partial(rollout.on_all, "sleep"))
-        self._engines_awake = False
+        for rollout in self._all(RolloutRole):
+            if rollout.held and self._takes_turns(rollout):
+                with self.clock.time("engine_sleep"):
+                    rollout.redoing(partial(rollout.on_all, "sleep"))
+                rollout.held = None
 
     def publish(self, version: int) -> None:
-        """Wake the engines with the current weights."""
-        for name, spec in self._specs.items():
-            if isinstance(spec, RolloutSpec):
-                with self.clock.time("weight_sync"):
-                    self._hand_over(None)
-                    self.rollout(name).receive_weights(self.trainer(spec.source), version)
-        self._version, self._engines_awake = version, True
+        """Wake the token engines with the current weights, unless they are collecting ahead.
+
+        Those, and all other engines, get weights when they are about to sample.
+        """
+        self._version = version
+        for rollout in () if self.collector.overlaps else self._all(RolloutRole):
+            self._sync(rollout)
+
+    def refresh_engines(self) -> None:
+        """Before orders to the collector, which would have to wait for the trainers' next pause."""
+        for role, wanted in self._collecting_with.items():
+            role.wanted = wanted
+            if role.held != (self._version, wanted):
+                self._sync(role)
 
     def _take_turn(self, role: Role) -> None:
         """Roles share their cards, so whichever computes gets the free memory of the others."""
         if isinstance(role, TrainerRole):
             self.rest_engines()
             self._hand_over(role)
-        elif isinstance(role, RolloutRole) and not self._engines_awake:
-            self.publish(self._version)
-        elif isinstance(role, FollowerRole):
-            with self.clock.time("weight_sync"):
+        elif isinstance(role, EngineRole):
+            version = self._version
+            if self.collector.is_current():  # it goes on with the version that the engines hold
+                version = role.held[0] if role.held else version
+                self._collecting_with[role] = role.wanted
+            if role.held != (version, role.wanted):
+                self.collector.in_loop(partial(self._sync, role))
+            elif self._takes_turns(role):
                 self._hand_over(None)
-                role.catch_up(self.trainer(role.source), self._version)
+
+    def _takes_turns(self, engines: EngineRole) -> bool:
+        return not self.collector.overlaps
+
+    def _sync(self, engines: EngineRole) -> None:
+        with self.clock.time("weight_sync"):
+            if self._takes_turns(engines):
+                self._hand_over(None)
+            engines.receive_weights(self.trainer(engines.source), self._version)
+
+    def _share_cores(self, role: Role) -> None:
+        """By default each role counts on all the cores, since they take turns."""
+        if self.collector.overlaps and isinstance(role, TrainerRole | EngineRole):
+            spec = self._specs[role.name]
+            assert isinstance(spec, TrainerSpec | EngineSpec)
+            if spec.settings.threads is None:
+                role.on_all("halve_threads")
 
     def _hand_over(self, trainer: TrainerRole | None) -> None:
         if (last := self._computing) and last is not trainer:
@@ -175,27 +211,27 @@ class Team:
         role.group.start(*self._arguments[role.name])()
         if isinstance(role, TrainerRole):
             self._load(role)
-        elif isinstance(role, RolloutRole):
-            self._engines_awake = False  # a new one has no weights yet
-        elif isinstance(role, FollowerRole):
-            role.held = None
+        elif isinstance(role, EngineRole):
+            role.held = None  # a new one has no weights yet
+        self._share_cores(role)
 
     def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
         """Create a role's group, and return what its workers are built from."""
         spec, recipe = self._specs[name], self._recipe
         learns = isinstance(spec, TrainerSpec) and spec.optimizer
-        stage = Stage(self.clock, self._link, self._take_turn, None if learns else self._rebuild)
+        rebuild = None if learns else self._rebuild
+        stage = Stage(self.clock, self._link, self.collector, self._take_turn, rebuild)
         if isinstance(spec, TrainerSpec):
             group = new_group(name, "cosmos_ray.workers.trainer:TrainerWorker")
             self._roles[name] = TrainerRole(name, group, stage)
             return spec, device, recipe.rl.max_steps
         if isinstance(spec, RolloutSpec):
             group = new_group(name, "cosmos_ray.workers.rollout:RolloutWorker")
-            self._roles[name] = RolloutRole(name, group, stage)
+            self._roles[name] = RolloutRole(name, group, stage, spec)
             return spec, self._specs[spec.source], device
         if isinstance(spec, FlowRolloutSpec):
             group = new_group(name, "cosmos_ray.workers.flow_rollout:FlowRolloutWorker")
-            self._roles[name] = FlowRolloutRole(name, group, stage, spec.source)
+            self._roles[name] = FlowRolloutRole(name, group, stage, spec)
             return spec, self._specs[spec.source], device
         if isinstance(spec, SimulatorSpec):
             self._roles[name] = SimulatorRole(name, new_group(name, SIMULATOR), stage, spec)

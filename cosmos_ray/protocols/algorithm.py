@@ -31,7 +31,10 @@ class Algorithm(Protocol):
     def roles(self) -> dict[str, RoleSpec]: ...
 
     def collect(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
-        """Sample and score. It changes no weights, so it can be redone."""
+        """Sample and score. It changes no weights, so it can be redone.
+
+        With `rl.staleness` it runs in another thread, beside the `update` of an earlier step.
+        """
 
     def update(self, roles: Roles, batch: Batch, step: int) -> Metrics: ...
 

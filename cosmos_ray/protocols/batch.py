@@ -54,6 +54,7 @@ class Row:
     truncated: bool = False
     reward: float = 0.0  # NaN when it could not be scored
     advantage: float = 0.0
+    age: int = 0  # with rl.staleness, how many steps the trainer is past `version`
 
     @property
     def trained(self) -> int:

@@ -10,9 +10,10 @@ from cosmos_ray.parallel.sharding import freeze_as, load_shards
 from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.batch import Handle
 from cosmos_ray.protocols.roles import TrainerSpec
+from cosmos_ray.workers.weight_sync import Party
 
 
-class Follower:
+class Follower(Party):
     def __init__(self, source: TrainerSpec, device: torch.device, home: torch.device) -> None:
         """It computes on `device`. Its weights start out on `home`, an adapter's unmerged."""
         self._device, self.model = device, build_model(model_folder(source.model), source)

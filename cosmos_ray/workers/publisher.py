@@ -4,10 +4,10 @@ import torch
 
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.protocols.batch import Payload
-from cosmos_ray.workers.weight_sync import Gatherable, WeightSender
+from cosmos_ray.workers.weight_sync import Gatherable, Party, WeightSender
 
 
-class Publisher:
+class Publisher(Party):
     def __init__(self, member: Member, dtype: torch.dtype, device: torch.device) -> None:
         self._member, self._dtype, self._device = member, dtype, device
         self._senders: dict[str | None, WeightSender] = {}

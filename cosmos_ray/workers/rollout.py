@@ -16,9 +16,10 @@ from cosmos_ray.parallel.world import claim_device
 from cosmos_ray.protocols.batch import Batch, Handle, Payload, Row
 from cosmos_ray.protocols.roles import RolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
+from cosmos_ray.workers.weight_sync import Party
 
 
-class RolloutWorker:
+class RolloutWorker(Party):
     def __init__(
         self, member: Member, spec: RolloutSpec, source: TrainerSpec, device: Device
     ) -> None:

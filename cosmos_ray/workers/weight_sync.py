@@ -37,6 +37,14 @@ class Gatherable:
     whole: Callable[[str], Tensor]  # by name; a collective of all the trainer's ranks
 
 
+class Party:
+    """A worker at either end of the sync."""
+
+    def halve_threads(self) -> None:
+        """Leave half of the cores to the other end, which computes at the same time."""
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
+
+
 class WeightSender:
     """Gathers whole tensors one bucket at a time, always into the same buffer."""
 

@@ -97,6 +97,17 @@ def test_the_surrogate_by_hand(dual_clip, last):
     assert sums["clip_fraction"] == 2
 
 
+def test_stale_decisions_are_clipped_around_the_current_policy_and_weighted():
+    micro, since = micro_of([1.0, 1.0, 1.0]), torch.tensor([1.5, 3.0, 0.5])
+    for fields, old in zip(micro.fields, since.log() - 1, strict=True):
+        fields["old_logprobs"] = old[None].numpy()
+    logprobs = ((since * torch.tensor([1.1, 1.0, 1.5])).log() - 1).requires_grad_()
+    loss, _ = DecisionLoss(JointPPOSettings()).loss(Retaken(logprobs, None), micro)
+    loss.backward()
+    assert loss.item() == pytest.approx(-1.5 * 1.1 - 2 - 0.5 * 1.2)
+    assert logprobs.grad.tolist() == pytest.approx([-1.5 * 1.1, -2, 0])
+
+
 @pytest.mark.parametrize("acts", [True, False])
 def test_the_clipped_huber_value_loss_by_hand(acts):
     micro = micro_of([1.0, 0.0, 0.0], returns=[1.0, 1.0, 5.0], old_values=[0.0, 0.9, 0.0])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,13 @@ def test_divergences_are_torchs(seed, beta):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
+def aged(batch, age):
+    """As if each token had been less likely when it was sampled, by a factor of e^0.1 a step."""
+    for fields in batch.handles[0].get().values():
+        fields["sampler_logprobs"] -= 0.1 * age
+    return batch.with_rows(replace(row, age=age) for row in batch.rows)
+
+
 @pytest.mark.parametrize(
     "overrides", [["rl.jsd_beta=0"], ["rl.jsd_beta=0.5"], ["rl.distillation_mode=advantage"]]
 )
@@ -69,17 +78,19 @@ def test_pitfall_7_a_model_has_nothing_to_teach_itself(recipe, overrides):
     assert abs(metrics["train/opd_divergence_mean"]) < 1e-6 and metrics["train/grad_norm"] < 1e-4
 
 
-def test_pitfall_7_nor_when_it_is_aligned_by_text(recipe):
+@pytest.mark.parametrize("age", [0, 1])
+def test_pitfall_7_nor_when_it_is_aligned_by_text(recipe, age):
     plain = "rollout.logit_bias={" + ", ".join(
         f"{t}: -100" for t in range(1, 32) if not 3 <= t < 13
     )
     with support.started_team(recipe, *BY_TEXT, plain + "}") as (team, algorithm):
         batch = support.encoded(recipe)
-        batch, metrics = algorithm.collect(team, batch, step=1)
+        batch, _ = algorithm.collect(team, batch, step=1)
+        batch, metrics = algorithm.consult(team, aged(batch, age))
         unbiased = support.own_logprobs(team.trainer().group.worker, batch)
     assert metrics["train/opd_aligned_frac"] == 1
     for fields, own in zip(batch.fetch(batch.rows).values(), unbiased, strict=True):
-        found = fields["teacher_credit"] + fields["sampler_logprobs"]
+        found = fields["teacher_credit"] + fields["sampler_logprobs"] + 0.1 * age
         np.testing.assert_allclose(found, own, atol=1e-5)
 
 
@@ -93,11 +104,12 @@ def test_validation_by_text_compares_at_the_training_temperature(recipe, tiny_mo
         np.testing.assert_allclose(fields["sampler_logprobs"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("beta", [0, 0.5, 1])
-def test_loss_and_gradients_follow_from_the_stock_models(recipe, tiny_model, teacher, beta):
+@pytest.mark.parametrize(("beta", "age"), [(0, 0), (0.5, 0), (1, 0), (1, 2)])
+def test_loss_and_gradients_follow_from_the_stock_models(recipe, tiny_model, teacher, beta, age):
     overrides = [f"teacher.path={teacher}", f"rl.jsd_beta={beta}", "rl.top_k=5"]
     with support.started_team(recipe, *overrides) as (team, algorithm):
         batch, _ = algorithm.collect(team, support.prompts(*RAGGED), step=1)
+        batch, _ = algorithm.consult(team, aged(batch, age))
         loss = team.trainer().backward(batch, algorithm.objective)["loss"]
         ours = support.gradients_of(team.trainer().group.worker)
     student, master = map(AutoModelForCausalLM.from_pretrained, (tiny_model, teacher))
@@ -112,7 +124,8 @@ def test_loss_and_gradients_follow_from_the_stock_models(recipe, tiny_model, tea
             known = torch.cat([chosen < len(VOCAB), torch.ones(len(top), 1, dtype=torch.bool)], 1)
             sides[1] = sides[1] * known
             sides[1][:, -1] += 1 - sides[1].sum(1)
-        losses.append(divergence(*(side.clamp(min=1e-30).log() for side in sides), beta))
+        weights = (0.1 * age * torch.arange(len(top))).exp().clamp(max=2)
+        losses.append(weights * divergence(*(side.clamp(min=1e-30).log() for side in sides), beta))
     expected = torch.cat(losses).mean()
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)

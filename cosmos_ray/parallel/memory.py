@@ -98,7 +98,7 @@ class Inventory:
             in_use = gathered(self._outer) + busiest
         passing = _activations(anatomy, settings, device, tokens, stage, self._learns) * size
         # The weights outside the blocks are reduced last, once the activations are gone.
-        closing = gathered(self._outer) + reducing(self._outer)
+        closing = reducing(self._outer)
         return Footprint(
             weights=master * (1 + self._copies) + size * values(held, False, shards),
             gradients=master,
@@ -133,8 +133,8 @@ def _activations(
         kept = under_way * layers * width + layer
     else:
         kept = under_way * layers * layer
-    logits = min(own * anatomy.vocabulary, MAX_LOGITS[device]) * (2 if compiled else 7)
-    return own * (kept + layer) + logits * (stage == parallel.pp - 1)
+    logits = min(own * anatomy.vocabulary, MAX_LOGITS[device]) * (2 if compiled else 5)
+    return own * kept + max(own * layer, logits * (stage == parallel.pp - 1))
 
 
 def _weight(parameter: nn.Parameter, split: bool = False, repeated: bool = False) -> _Weight:

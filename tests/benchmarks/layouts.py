@@ -87,7 +87,7 @@ def measure(name):
     worker.equip()
     worker.optimizer._complete = lambda gradients: 1.0  # so that no update is skipped
 
-    passes = settings.parallel.pp + (kind != "generator")
+    passes = settings.parallel.pp * (1 if kind == "generator" else 2)
     lanes, tokens = worker.division.mesh.lanes, settings.token_budget(DEVICE)
     if kind == "generator":
         batch, tokens = clips(passes * lanes, VIDEO_480 if rank else VIDEO_720)
@@ -125,6 +125,8 @@ def measure(name):
 
 if __name__ == "__main__":
     for case in [word for word in sys.argv[1:] if word != "--tiny"] or CASES:
-        process = multiprocessing.get_context("fork" if TINY else "spawn").Process(target=measure, args=(case,))
+        process = multiprocessing.get_context("fork" if TINY else "spawn").Process(
+            target=measure, args=(case,)
+        )
         process.start()
         process.join()

@@ -1,5 +1,6 @@
 """Ranks that meet over gloo, forked from one process so that the libraries load only once."""
 
+import faulthandler
 import multiprocessing
 import os
 import time
@@ -61,6 +62,7 @@ class Processes:
 def _serve(pipe, member, meeting):
     os.environ["COSMOS_RAY_GPU_BACKEND"] = "gloo"
     torch.set_num_threads(1)
+    faulthandler.enable()
     while True:
         function, args = cloudpickle.loads(pipe.recv_bytes())
         try:

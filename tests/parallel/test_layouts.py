@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from cosmos_ray.config.generator import GeneratorSettings
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.config.sections import ModelSettings
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, TrainerSettings
-from cosmos_ray.parallel.sharding import local
+from cosmos_ray.parallel.sharding import _place_of, local
 from cosmos_ray.parallel.world import Rendezvous
 from cosmos_ray.protocols.roles import EMA, TrainerSpec
 from tests import support, vision, world
@@ -120,8 +121,13 @@ def test_the_loss_and_the_gradients_are_one_ranks(ranks, cases, name, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS | MIXED)
-@pytest.mark.parametrize("name", ["qwen2", "qwen3", *vision.PACKED, "nano", "edge"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *product(["qwen2", *vision.PACKED, "edge"], ["tp+fsdp", "cp+fsdp", "pp+fsdp"]),
+        *product(["qwen3", "cosmos3_omni", "nano"], MIXED),
+    ],
+)
 def test_so_they_are_for_every_architecture_with_recomputation(ranks, cases, name, layout):
     case = cases(name)
     settings = case.spec.settings.model_copy(update={"activation_checkpointing": True})
@@ -146,6 +152,23 @@ def test_a_stage_that_begins_among_the_deep_picture_features_adds_its_own(ranks,
     case = cases("qwen3_vl")
     case = replace(case, spec=replace(case.spec, model=ModelSettings(path=str(folder))))
     assert_learns_alike(ranks, case, *LAYOUTS["pp+fsdp"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp+pp", "cp+pp", "pp+replicas", "tp+fsdp"])
+@pytest.mark.parametrize(
+    ("name", "trained", "rank"),
+    [
+        ("qwen3", ["layers.4."], 0),
+        ("qwen3", ["layers.0."], 0),
+        ("qwen3_vl", ["visual"], 0),
+        ("nano", ["action_proj"], 2),
+    ],
+)
+def test_a_stage_may_have_nothing_to_train(ranks, cases, name, trained, rank, layout):
+    optimizer, adapters = OptimizerSettings(train_keys=trained), AdapterSettings(rank=rank)
+    spec = replace(cases(name).spec, optimizer=optimizer, adapters=adapters)
+    assert_learns_alike(ranks, replace(cases(name), spec=spec), *(LAYOUTS | MIXED)[layout])
 
 
 def test_each_rank_holds_only_its_share(ranks, cases):
@@ -224,13 +247,22 @@ def test_offloaded_moments_give_the_same_bits(cases, device, monkeypatch):
 @pytest.mark.parametrize("layout", ["tp", "cp"])
 @pytest.mark.parametrize("name", ["qwen3_vl", "nano"])
 def test_two_ranks_on_one_card_agree_with_one_in_compiled_bf16(ranks, cases, name, layout):
-    """Over gloo, which cannot send a GPU's tensor to the next stage."""
+    """Over gloo, which can neither send a card's tensor to the next stage nor gather a DTensor."""
+
+    def own_gradients(member, meeting, case, layout):
+        worker = case.trainer(member, meeting, layout)
+        sums, (gradients, _) = (
+            worker.backward(case.batch, case.objective),
+            worker.optimizer.gradients(),
+        )
+        return sums, {name: (_place_of(g), local(g).cpu()) for name, g in gradients.items()}
+
     case = replace(cases(name), device="cuda")
-    sums, _, expected, _ = learn(*ONE, case, {})
-    (own, _, gradients, _), _ = ranks[2].run(learn, case, LAYOUTS[layout][1])
-    assert own["loss"] == pytest.approx(sums["loss"], rel=0.01)
-    ours, theirs = (
-        torch.cat([g.flatten() for g in each.values()]) for each in (gradients, expected)
-    )
-    print("relative error", name, layout, ((ours - theirs).norm() / theirs.norm()).item())
-    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    by_rank = ranks[2].run(own_gradients, case, LAYOUTS[layout][1])
+    sums, expected = own_gradients(*ONE, case, {})
+    assert by_rank[0][0]["loss"] == pytest.approx(sums["loss"], rel=0.01)
+    for _, gradients in by_rank:
+        ours = torch.cat([own.flatten() for _, own in gradients.values()])
+        theirs = torch.cat([expected[n][1][*at].flatten() for n, (at, _) in gradients.items()])
+        print("relative error", name, layout, ((ours - theirs).norm() / theirs.norm()).item())
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import cosmos_ray
@@ -147,3 +148,26 @@ def test_each_algorithm_takes_the_same_steps_on_two_ranks(cluster, tiny_model, t
     for name in ("train/loss_avg", "train/grad_norm"):
         expected = support.history(one, name)
         assert support.history(two.output_dir, name) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "first", "second"),
+    [("ppo", "pp", "cp"), ("opd", "tp", "pp"), ("dpo", "cp", "tp")],
+)
+def test_a_run_changes_its_layout_and_exports_one_ranks_weights(
+    cluster, tiny_model, tmp_path, algorithm, first, second
+):
+    recipe = support.write_recipe(tmp_path, tiny_model, algorithm=algorithm)
+    teacher = support.write_model(tmp_path / "teacher", seed=1)
+    settings = ["trainer.micro_batch_tokens=16", "rl.optimizer.eps=0.001"]
+    settings += [f"teacher.path={teacher}"] * (algorithm == "opd")
+    one = support.train(recipe, *settings).output_dir
+    settings += ["trainer.workers=2", f"job.output_dir={tmp_path}/2"]
+    cosmos_ray.train(recipe, [*settings, f"trainer.parallel.{first}=2", "rl.max_steps=2"])
+    two = cosmos_ray.train(recipe, [*settings, f"trainer.parallel.{second}=2"]).output_dir
+    for name in ("train/loss_avg", "train/grad_norm"):
+        expected = support.history(one, name)
+        assert support.history(two, name) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    weights = [load_file(run / "export/model.safetensors") for run in (one, two)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)

@@ -51,6 +51,7 @@ def exit_code(outcomes: Sequence[Outcome], keep_going: bool) -> int:
 def show(plan: Plan, progress: Progress) -> None:
     from cosmos_ray.inference import memory
     from cosmos_ray.inference.batch.batching import batches_for, loads_of
+    from cosmos_ray.inference.layout import generator_layout
     from cosmos_ray.inference.samples.layers import named_file
 
     setup, settings = plan.setup, plan.setup.settings
@@ -65,7 +66,8 @@ def show(plan: Plan, progress: Progress) -> None:
         progress.say("warning: a run needs `pip install '.[guardrail]'`, or --no-guardrails.")
     if loads := loads_of(batches_for("generator", plan.jobs, setup)):
         free = settings.gpu_memory_gib and settings.gpu_memory_gib * memory.GIB
-        progress.say(memory.report(setup.card, settings, loads, free))
+        layout = generator_layout(settings, setup.card)  # a preset's depends on the cluster
+        progress.say(memory.report(setup.card, settings, loads, free, layout))
     output = Console()
     for job in plan.jobs:
         output.say(json.dumps(job.sample.model_dump(mode="json")))

@@ -23,13 +23,10 @@ _SECTIONS: dict[str, tuple[str, type[BaseModel]]] = {  # by title: its place in 
     "guardrails (docs/guardrails.md)": ("guardrails.", GuardrailSettings),
     "prompt upsampling (docs/upsampling.md)": ("upsampler.", UpsamplerSettings),
 }
-_ONE_GPU = "a replica runs on one GPU. For several replicas, use --dp-replicate-size"
 _OWN_CONFIG = "the model's config comes from the checkpoint, in Diffusers' layout"
 # Cosmos-Framework's other flags: the values that change nothing, and why no other is taken.
 _FIXED: dict[str, tuple[tuple[str, ...], str]] = {
-    **dict.fromkeys(("cp_size", "cfgp_size", "dp_shard_size"), (("0", "1"), _ONE_GPU)),
     **dict.fromkeys(("config_file", "experiment", "experiment_overrides"), ((), _OWN_CONFIG)),
-    "parallelism_preset": (("latency", "throughput"), "it is latency or throughput"),
     "quantization_method": (("none",), "weights are not quantized. Try --enable-cpu-offload"),
     "use_ema_weights": (("true",), "a checkpoint in Diffusers' layout holds one set of weights"),
 }

@@ -28,8 +28,8 @@ _SCALING = {
     "upscale_delay_s": "default 5",
     "downscale_delay_s": "default 600",
 }
-_ELSEWHERE = {"limits", "checkpoint_path", "guardrails", "upsampler", "parallelism_preset", "setup"}
-_ELSEWHERE |= {"autoscaling_config", "user_config", "world_size", "policy", "reward", "scoring"}
+_ELSEWHERE = {"limits", "checkpoint_path", "guardrails", "upsampler", "setup"}
+_ELSEWHERE |= {"autoscaling_config", "user_config", "policy", "reward", "scoring"}
 _GROUPS: list[tuple[str, str, Any]] = [  # a title, the place of its values, and their fields
     ("server", "app.", AppSettings),
     ("limits", "app.limits.", Limits),
@@ -74,7 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     launch.check_address(arguments.host)
     settings, address = settings_from(arguments), (arguments.host, arguments.port)
     models = describe_all(settings)
-    posts_for(models, settings.app, "cpu")  # which checks the scaling before Ray starts
+    # This checks the scaling and the layouts before Ray starts.
+    posts_for(models, settings.app, "cpu" if settings.app.device == "cpu" else "cuda")
     lines = launch.addresses(settings.app, models, *address)
     if arguments.dry_run:
         Console().say("\n".join(lines))

@@ -11,17 +11,17 @@ from cosmos_ray.inference.modes import actions, transfer, vision
 from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.studio import OnStep, Studio, Task, require_finite
 from cosmos_ray.inference.samples.schema import ACTION_MODES
+from cosmos_ray.inference.spread import SpreadFlow, parts_of
 from cosmos_ray.inference.stock import StockGenerator
 from cosmos_ray.models.cosmos3.fast import FastFlow
-from cosmos_ray.models.cosmos3.parts import Parts
 
 
 class Generator:
-    def __init__(self, studio: Studio) -> None:
+    def __init__(self, studio: Studio, spread: SpreadFlow | None = None) -> None:
         self.timings = {"sampling": 0.0}  # of the last call, without the VAE
         self._studio, options, parts = studio, studio.options, studio.parts
         speedups = options.use_torch_compile, options.use_cuda_graphs
-        self._flow = FastFlow(parts.transformer, parts.device, *speedups, options.offload)
+        self._flow = spread or FastFlow(parts.transformer, parts.device, *speedups, options.offload)
 
     @torch.no_grad()
     def generate(self, scenes: Sequence[Scene], on_step: OnStep | None = None) -> list[Result]:
@@ -52,16 +52,15 @@ class Generator:
         return (transfer if scene.controls else mode).make(scene, self._studio)
 
 
-def open_studio(setup: Setup, device: torch.device) -> Studio:
-    """Reads and checks what every mode needs. The transformer stays on the host."""
-    options, adapter = setup.settings, setup.adapter_of("generator")
-    dtype = getattr(torch, options.precision_on(device.type))
-    studio = Studio(parts := Parts(setup.card, dtype, device, adapter, options.vae_tiling), options)
-    _ = parts.tokenizer, studio.video, parts.transformer  # the quickest first
+def open_studio(setup: Setup, device: torch.device, spread: bool = False) -> Studio:
+    """Reads and checks what every mode needs. The transformer stays on the host, or is `spread`."""
+    studio = Studio(parts := parts_of(setup, device), setup.settings)
+    _ = parts.tokenizer, studio.video  # the quickest first
+    transformer = [] if spread else [parts.transformer]
     if setup.watched:
-        parts.let_go_of_files(on_host=device.type == "cpu" or options.offload != "none")
+        parts.let_go_of_files([*transformer, *parts.codecs], setup.settings.offload != "none")
     return studio
 
 
-def generator_in(studio: Studio) -> Generator | StockGenerator:
-    return Generator(studio) if studio.options.backend == "fast" else StockGenerator(studio)
+def generator_in(studio: Studio, spread: SpreadFlow | None = None) -> Generator | StockGenerator:
+    return Generator(studio, spread) if studio.options.backend == "fast" else StockGenerator(studio)

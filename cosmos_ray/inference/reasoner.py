@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import xxhash
@@ -19,6 +20,8 @@ from cosmos_ray.engines.base import Engine, Request
 from cosmos_ray.engines.transformers import TransformersEngine
 from cosmos_ray.engines.vllm import VllmEngine
 from cosmos_ray.errors import UserError
+from cosmos_ray.inference.crew import SOLO, Crew
+from cosmos_ray.inference.split_engine import SplitEngine
 from cosmos_ray.models.adapter_files import CONFIG
 from cosmos_ray.models.language.encoder import TokenEncoder
 from cosmos_ray.models.language.pictures import GRID_TYPES, TILE_TYPES
@@ -26,6 +29,7 @@ from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.source import adapter_folder, model_folder, pin, remembered_media
 from cosmos_ray.models.stored import StoredWeights, require_finite_weights
 from cosmos_ray.parallel.sharding import weights_of
+from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.batch import Example, Messages, text_of
 from cosmos_ray.protocols.seeds import seed_for
 
@@ -33,6 +37,8 @@ from cosmos_ray.protocols.seeds import seed_for
 MAX_DEFAULT_CONTEXT = 32768
 _SHARE_OF_FREE_MEMORY, _COLDEST = 0.9, 1e-5
 _CHECKPOINT, _ADAPTER, _MEMORY = "--checkpoint-path", "--adapter-path", "--gpu-memory-gib"
+
+Opened = tuple[TokenEncoder, Iterable[tuple[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -61,40 +67,36 @@ class Reasoner:
         max_model_len: int | None = None,
         sequences: int = 64,
         memory_gib: float | None = None,
+        crew: Crew = SOLO,
     ) -> None:
-        """`sequences` and `memory_gib` bound vLLM only."""
-        self._dtype = dtype
-        folder = model_folder(source, weights=False, key=_CHECKPOINT)
-        self._library = library = empty_model(folder)  # vLLM will replace its config's class
-        self._context = _context(library.config, max_model_len)
-        self.encoder, weights = _opened(library, pin(source, folder), adapter, dtype, device)
-        self.engine: Engine
-        if device.type == "cuda" and _vllm_serves(library.config):
-            self.engine = _vllm(folder, dtype, self._context, sequences, memory_gib)
+        """`sequences` and `memory_gib` bound vLLM only. Each rank of `crew` reads the weights."""
+        self._dtype, self._crew = dtype, crew
+        source = pin(source, _folder(source))
+        self._library = crew.read(_empty, source)  # vLLM will replace its config's class
+        self._config = crew.call(attrgetter("config"), self._library)
+        self._context = _context(self._config, max_model_len)
+        opened = crew.read(_opened, self._library, source, adapter, dtype, device)
+        if device.type == "cuda" and _vllm_serves(self._config, crew.size):
+            gib = memory_gib or torch.cuda.mem_get_info()[0] / 2**30 * _SHARE_OF_FREE_MEMORY
+            sizes = self._context, sequences, gib
+            self._engine = crew.keep(_vllm, source, dtype, *sizes, crew.world)
         else:
-            self.engine = TransformersEngine(folder, dtype, device)
-        self._load(weights)
+            self._engine = crew.keep(_transformers, source, dtype, device)
+        self.engine: Engine = self._engine
+        if crew.size > 1:
+            self.engine = cast(Engine, SplitEngine(crew, self._engine))
+        self._adopt(opened)
 
     def read(self, source: ModelSource, adapter: str | None) -> Callable[[], None]:
         """Reads other weights into the host's memory, and returns what puts them in use."""
-        loaded = self._library.config
-        config = type(loaded).from_pretrained(model_folder(source, weights=False, key=_CHECKPOINT))
-        if _arithmetic(config.to_dict()) != _arithmetic(loaded.to_dict()):
+        config = type(self._config).from_pretrained(_folder(source))
+        if _arithmetic(config.to_dict()) != _arithmetic(self._config.to_dict()):
             raise UserError(f"{source.path} has another config than the model that is loaded.")
-        encoder, lazy = _opened(self._library, source, adapter, self._dtype, torch.device("cpu"))
-        weights = list(lazy)
-        require_finite_weights(weights, source.path)
+        held = self._crew.read(_held, self._library, source, adapter, self._dtype)
+        return lambda: self._adopt(held)
 
-        def adopt() -> None:
-            self.encoder = encoder
-            self._load(weights)
-
-        return adopt
-
-    def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.engine.begin_sync()
-        self.engine.load(weights)
-        self.engine.end_sync()
+    def _adopt(self, opened: Opened) -> None:
+        self.encoder = self._crew.call(_load, self._engine, opened)
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
         """A bad question raises before any is answered, and leaves the reasoner usable."""
@@ -174,10 +176,32 @@ def _arithmetic(config: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
+def _folder(source: ModelSource) -> Path:
+    return model_folder(source, weights=False, key=_CHECKPOINT)
+
+
+def _empty(source: ModelSource) -> Any:
+    return empty_model(_folder(source))
+
+
+def _load(engine: Engine, opened: Opened) -> TokenEncoder:
+    encoder, weights = opened
+    engine.begin_sync()
+    engine.load(weights)
+    engine.end_sync()
+    return encoder
+
+
+def _held(library: Any, source: ModelSource, adapter: str | None, dtype: torch.dtype) -> Opened:
+    encoder, lazy = _opened(library, source, adapter, dtype, torch.device("cpu"))
+    require_finite_weights(weights := list(lazy), source.path)
+    return encoder, weights
+
+
 def _opened(
     library: Any, source: ModelSource, adapter: str | None, dtype: torch.dtype, device: torch.device
-) -> tuple[TokenEncoder, Iterator[tuple[str, Tensor]]]:
-    folder = model_folder(source, weights=False, key=_CHECKPOINT)
+) -> Opened:
+    folder = _folder(source)
     saved = adapter_folder(adapter, _ADAPTER) if adapter else None
     if saved and not (saved / CONFIG).is_file():  # by the user's name for it, not its copy's
         raise UserError(f"{_ADAPTER}: {adapter} is not a PEFT adapter: it has no {CONFIG}.")
@@ -209,22 +233,32 @@ def _weights(
     return ((name, merged(name)) for name in names)
 
 
-def _vllm_serves(config: Any) -> bool:
+def _vllm_serves(config: Any, ranks: int = 1) -> bool:
     if not find_spec("vllm"):
         reason = "vLLM is not installed (`pip install '.[vllm]'` in the checkout)"
     elif sees(config) and config.model_type not in GRID_TYPES + TILE_TYPES:
         reason = f"Images and video for {config.model_type} cannot be passed to vLLM"
     else:
         return True
+    if ranks > 1:
+        raise UserError(f"{reason}, and only vLLM takes --tensor-parallel-size {ranks}.")
     logging.getLogger(__name__).warning("%s, so Transformers answers, more slowly.", reason)
     return False
 
 
+def _transformers(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Engine:
+    return TransformersEngine(_folder(source), dtype, device)
+
+
 def _vllm(
-    folder: Path, dtype: torch.dtype, context: int, sequences: int, memory_gib: float | None
+    source: ModelSource,
+    dtype: torch.dtype,
+    context: int,
+    sequences: int,
+    gib: float,  # the leader's choice, since all ranks need caches of one size
+    world: World | None,
 ) -> Engine:
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
-    gib = free * _SHARE_OF_FREE_MEMORY if memory_gib is None else memory_gib
     if not 0 < gib < free:
         raise UserError(f"{_MEMORY} {gib:g} must be above 0 and below the {free:.1f} GiB now free.")
     settings = RolloutSettings(
@@ -232,4 +266,4 @@ def _vllm(
     )
     keys = f"--max-model-len {context} with {_MEMORY} {gib:.1f}"
     memory_key = f"{_MEMORY}, if the card has room: {free:.1f} GiB are free"
-    return VllmEngine(folder, dtype, settings, sequences, keys, memory_key)
+    return VllmEngine(_folder(source), dtype, settings, sequences, keys, memory_key, world=world)

@@ -33,6 +33,19 @@ class ModelOptions(Section):
     gpu_memory_gib: PositiveFloat | None = flag(None, "use no more of each GPU, and plan for it")
     max_num_seqs: PositiveInt | None = flag(None, "samples in a batch; default 1, reasoner 64")
     max_model_len: PositiveInt | None = flag(None, "tokens in a batch, or the reasoner's context")
+    parallelism_preset: Literal["latency", "throughput"] | None = flag(
+        None, "all GPUs for one sample, or one for each; default: latency for the spare ones"
+    )
+    dp_shard_size: NonNegativeInt = flag(0, "ranks that divide the weights; 0: only if too large")
+    cp_size: NonNegativeInt = flag(0, "ranks that divide a sample's tokens; 0: by the preset")
+    cfgp_size: NonNegativeInt = flag(0, "ranks that divide the guidance branches; 0: likewise")
+    tensor_parallel_size: PositiveInt = flag(1, "GPUs for each of the reasoner's vLLM engines")
+
+    @property
+    def spread_by(self) -> list[str]:
+        """The flags that ask for a generator of several ranks."""
+        sizes = {key: getattr(self, key) for key in ("dp_shard_size", "cp_size", "cfgp_size")}
+        return [f"--{key.replace('_', '-')} {size}" for key, size in sizes.items() if size > 1]
 
     @property
     def offload(self) -> Literal["none", "text", "layers"]:
@@ -54,13 +67,20 @@ class ModelOptions(Section):
         for key in ("diffusion_cache", "enable_cpu_offload", "enable_layerwise_offload"):
             if getattr(self, key) and self.backend == "diffusers":
                 raise UserError(f"--{key.replace('_', '-')} needs --backend fast.")
+        if self.spread_by and self.backend == "diffusers":
+            raise UserError(f"{self.spread_by[0]} needs --backend fast.")
+        if self.dp_shard_size > 1 and self.offload != "none":
+            raise UserError(
+                f"--dp-shard-size {self.dp_shard_size} keeps the weights on the GPUs, so it cannot "
+                "offload them. Give only one of the two."
+            )
         return self
 
 
 class BatchOptions(Section):
     revision: Text | None = flag(None, "of a checkpoint on the Hub")
     embodiments: Text | None = flag(None, "a JSON or YAML file that declares your own")
-    dp_replicate_size: NonNegativeInt = flag(0, "replicas; 0 is one for each GPU, or CPU node")
+    dp_replicate_size: NonNegativeInt = flag(0, "replicas; 0 fills the GPUs, or the CPU nodes")
     keep_going: bool = flag(False, "exit with 0 even if samples failed")
     skip_invalid_samples: bool = flag(False, "mark invalid samples as skipped, and run the rest")
     benchmark: bool = flag(False, "write benchmark.json, and run finished samples again")

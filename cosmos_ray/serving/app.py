@@ -3,6 +3,7 @@
 `serve deploy` and a RayService name `cosmos_ray.serving.app:build`.
 """
 
+import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -48,14 +49,27 @@ def build(args: dict[str, Any]) -> Any:
 def posts_for(models: list[Served], app: AppSettings, device: Device) -> list[Post]:
     pairs = [(model, endpoint) for model in models for endpoint in model.endpoints]
     sharing = max(autoscaling_of(*pair).max_replicas for pair in pairs)
-    posts = []
+    posts, limit, code = [], app.stuck_timeout_s, tuple(user_folders())
     for model, endpoint in pairs:
-        on_gpu = [each for each in model.endpoints if device == "cuda" and model.computes(each)]
-        weights = {each: _WEIGHT_ON_A_GPU[each] for each in on_gpu}
-        share = model.entry.gpus * weights.get(endpoint, 0) / (sum(weights.values()) or 1)
-        gpus, code = int(share * 1e4 + 1e-6) / 1e4, tuple(user_folders())  # Ray's precision
-        posts.append(Post(model, endpoint, device, gpus, sharing, app.stuck_timeout_s, code))
+        layout = model.layout(endpoint, device)
+        share = _share_of_a_gpu(model, endpoint, layout.ranks) if device == "cuda" else 0
+        gpus = int(share * 1e4 + 1e-6) / 1e4  # Ray's precision
+        posts.append(Post(model, endpoint, device, gpus, sharing, limit, code, layout))
     return posts
+
+
+def _share_of_a_gpu(model: Served, endpoint: Endpoint, ranks: int) -> float:
+    weights = {each: _WEIGHT_ON_A_GPU[each] for each in model.endpoints if model.computes(each)}
+    share = model.entry.gpus * weights.get(endpoint, 0) / (sum(weights.values()) or 1)
+    # With half a card or less, Ray might put two ranks on one, which only gloo allows.
+    if ranks == 1 or share > 0.5 or os.environ.get("COSMOS_RAY_GPU_BACKEND") == "gloo":
+        return share
+    if model.entry.gpus <= 0.5:
+        raise UserError(
+            f"--gpus {model.entry.gpus:g}: the {ranks} ranks of {model.name} need a GPU each, so "
+            "give more than 0.5."
+        )
+    return model.entry.gpus
 
 
 def autoscaling_of(model: Served, endpoint: Endpoint) -> Any:
@@ -110,4 +124,9 @@ def _host(post: Post, app: AppSettings) -> Any:
         "graceful_shutdown_timeout_s": 3600,  # a replica that scales down finishes its videos
         "graceful_shutdown_wait_loop_s": 0.5,
     }
+    if post.layout.ranks > 1:
+        bundle = {"CPU": max(post.served.entry.cpus, 0.001)} | (
+            {"GPU": post.gpus} if post.gpus else {}
+        )
+        options["placement_group_bundles"] = [bundle] * post.layout.ranks
     return serve.deployment(Host, **options).bind(post)

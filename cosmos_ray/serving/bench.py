@@ -12,6 +12,7 @@ from typing import Any
 
 from cosmos_ray.config.base import Device
 from cosmos_ray.inference.batch.jobs import Failure
+from cosmos_ray.inference.layout import ONE_RANK, Layout
 from cosmos_ray.plugins import load_object, search_in
 from cosmos_ray.serving.catalog import Served, describe
 from cosmos_ray.serving.models.base import Model, Seat, Ticket, log
@@ -24,6 +25,7 @@ _MODELS = {
     "reward": "cosmos_ray.serving.models.reward:RewardModel",
 }
 _EXPORT_WAIT_S = 600.0
+_LAST_WORDS_S = 1.0  # for a request that broke the replica to hear why, and not be sent again
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Post:
     sharing: int = 1  # replicas that may share a node's cores
     stuck_timeout_s: float | None = None
     code_folders: tuple[str, ...] = ()
+    layout: Layout = ONE_RANK
 
     @property
     def batch(self) -> int:
@@ -122,6 +125,7 @@ class Bench:
                 model.work(tickets)
         except BaseException as error:  # noqa: BLE001
             log.error(f"This replica ends, and its requests go to another.\n{_trace(error)}")
+            time.sleep(_LAST_WORDS_S)
             os._exit(1)
 
     def _load(self) -> Model:
@@ -135,9 +139,9 @@ class Bench:
         if post.endpoint != "reward":  # whose own processes may need no torch
             from cosmos_ray.parallel.world import claim_device
 
-            device = claim_device(post.device, None, post.sharing)
+            device = claim_device(post.device, None, post.sharing * post.layout.ranks)
         kind: Any = load_object(_MODELS[post.endpoint], "endpoints")
-        return kind(served, Seat(device, post.gpus, post.batch, self))  # type: ignore[arg-type]
+        return kind(served, Seat(device, post.gpus, post.batch, self, post.layout))  # type: ignore[arg-type]
 
     def _next(self, model: Model) -> list[Ticket]:
         """None while a new version waits for what is under way."""

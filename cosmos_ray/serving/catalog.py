@@ -16,6 +16,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
 from cosmos_ray.inference.guardrails import require_available
+from cosmos_ray.inference.layout import ONE_RANK, Layout, filling, reasoner_layout
 from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.models import adapter_files
@@ -60,6 +61,11 @@ class Served:
         """Whether it would use a GPU there."""
         modelled = any(term.function == "model" for term in self.rewards)
         return endpoint != "reward" or modelled or self.entry.scoring.gpu
+
+    def layout(self, endpoint: Endpoint, device: str) -> Layout:
+        if endpoint == "generate":
+            return filling(self.setup.settings, self.setup.card, self.entry.world_size)
+        return reasoner_layout(self.setup.settings, device) if endpoint == "chat" else ONE_RANK
 
     def version_now(self) -> str | None:
         """None while an export is being written."""
@@ -106,7 +112,7 @@ def named(models: Sequence[Served], endpoints: Sequence[Endpoint], name: Any) ->
 
 def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
     entry, source = served.entry, source_of(asked.checkpoint_path, asked.revision)
-    values = asked.model_dump(exclude={"parallelism_preset"}) | {"output_dir": "-"}
+    values = asked.model_dump() | {"output_dir": "-"}
     if adapter := asked.adapter_path:
         export = locate(adapter, "--adapter-path") / "export"
         values["adapter_path"] = adapter = str(export if export.is_dir() else export.parent)
@@ -126,6 +132,7 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
         towers = {"generate": "generator", "chat": "reasoner"}
         usual = [e for e, tower in towers.items() if able[e] and setup.adapted in (None, tower)]
     endpoints = tuple(dict.fromkeys(entry.endpoints or usual))
+    _require_divisible(served.name, entry, asked, endpoints)
     if policy:
         check_fit(policy, card, setup.embodiments)
     if not (card.transformer and {"generate", "chat"} & set(endpoints)):
@@ -141,6 +148,22 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
     entry = entry.model_copy(update={"setup": asked.model_copy(update=pinned)})
     exports = tuple(each for each in folders if (locate(each) / EXPORT_RECORD).is_file())
     return Served(served.name, entry, endpoints, setup, policy, rewards, tuple(folders), exports)
+
+
+def _require_divisible(
+    name: str, entry: ModelEntry, asked: Checkpoint, endpoints: Sequence[Endpoint]
+) -> None:
+    ranks, ways = entry.world_size or 1, asked.tensor_parallel_size
+    dividing = {
+        "generate": asked.spread_by + [f"--world-size {ranks}"] * (ranks > 1),
+        "chat": [f"--tensor-parallel-size {ways}"] * (ways > 1),
+    }
+    for endpoint, flags in dividing.items():
+        if flags and endpoint not in endpoints:
+            raise UserError(
+                f"{flags[0]} divides only the endpoint {endpoint}, and {name} has "
+                f"{' and '.join(endpoints)}. Leave it out."
+            )
 
 
 def _base_and_adapter(adapter: Place) -> dict[str, Any]:

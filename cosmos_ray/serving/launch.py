@@ -123,13 +123,14 @@ def _require_room(posts: list[Post]) -> None:
     for kind, flag in {"GPU": "--gpus", "CPU": "--cpus"}.items():
         need = sum(
             (post.gpus if kind == "GPU" else post.served.entry.cpus)
+            * post.layout.ranks
             * max(autoscaling_of(post.served, post.endpoint).min_replicas, 1)
             for post in posts
         )
         if need > have.get(kind, 0) + 1e-6 and not can_grow():
             raise UserError(
                 f"The models' replicas ask for {need:g} {kind}, and this machine has "
-                f"{have.get(kind, 0):g}. Lower {flag} or --min-replicas."
+                f"{have.get(kind, 0):g}. Lower {flag}, --min-replicas or the ranks of a replica."
             )
 
 

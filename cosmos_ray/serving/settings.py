@@ -11,7 +11,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
-    field_validator,
 )
 
 from cosmos_ray.config.base import Section, Text, listed
@@ -75,7 +74,6 @@ class Checkpoint(ModelOptions):
         GuardrailSettings, BeforeValidator(lambda on: {"enabled": on} if type(on) is bool else on)
     ] = GuardrailSettings()
     upsampler: UpsamplerSettings = UpsamplerSettings()
-    parallelism_preset: Literal["latency", "throughput"] = "latency"  # alike on one GPU
 
 
 class Batching(Section):
@@ -88,21 +86,14 @@ class ModelEntry(Section):
     endpoints: Annotated[tuple[Endpoint, ...], listed()] = flag((), "default: by the checkpoint")
     watch: bool = flag(False, "swap in the checkpoint's files whenever they change")
     watch_interval_s: PositiveFloat = flag(5, "between looks")
-    gpus: Annotated[float, Field(gt=0, le=1)] = flag(1, "of one GPU, shared by its endpoints")
-    cpus: NonNegativeFloat = flag(0.1, "that Ray reserves for each replica")
+    gpus: Annotated[float, Field(gt=0, le=1)] = flag(1, "of each GPU, shared by its endpoints")
+    cpus: NonNegativeFloat = flag(0.1, "that Ray reserves for each rank of a replica")
     autoscaling_config: dict[str, Any] = {}
     user_config: Batching = Batching()
-    world_size: int = 1
+    world_size: PositiveInt | None = flag(None, "ranks of a generator's replica; default: 1")
     policy: dict[str, Any] = {}
     reward: RewardTerms = ()
     scoring: RewardSettings = RewardSettings()
-
-    @field_validator("world_size")
-    @classmethod
-    def _one_gpu(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("a replica runs on one GPU. Raise autoscaling_config.max_replicas")
-        return size
 
 
 class ServeSettings(Section):

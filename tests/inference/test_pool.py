@@ -4,6 +4,8 @@ import time
 
 import pytest
 import ray
+import torch
+from safetensors.torch import load_file
 
 from cosmos_ray.cli.main import main
 from tests.cosmos3 import result_in, run, write_samples
@@ -13,7 +15,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 PICTURE = {"width": 32, "height": 32, "num_frames": 1, "num_steps": 2, "seed": 3}
 # A user's classifier runs inside the replica, so it can end that process.
 SABOTEUR = """
-import os, pathlib, signal, time
+import os, pathlib, psutil, signal, time
 
 def check(text):
     once = pathlib.Path(__file__).with_name("died")
@@ -22,6 +24,14 @@ def check(text):
     if text == "always" or (text == "once" and not once.exists()):
         once.touch()
         os.kill(os.getpid(), signal.SIGKILL)
+    if text == "huge" or (text == "follower" and not once.exists()):
+        siblings = psutil.Process().parent().children()  # the actors of this test's Ray
+        (follower,) = (each for each in siblings if "ray::Follower" in "".join(each.cmdline()))
+        if text == "huge":
+            follower.rlimit(psutil.RLIMIT_AS, (follower.memory_info().vms,) * 2)
+        else:
+            once.touch()
+            follower.kill()
     return True
 """
 
@@ -81,6 +91,41 @@ def test_a_sample_that_always_kills_or_stalls_fails_alone(tmp_path, cosmos3, pro
     assert [result["status"] for result in results.values()] == ["success", "error", "success"]
     assert "3 replicas died" in results[prompt]["message"]
     assert_the_cluster_comes_free()
+
+
+@pytest.mark.slow
+def test_a_replica_of_two_ranks_outlives_its_follower(tmp_path, cosmos3, capsys):
+    words = command(tmp_path, cosmos3("nano"), ["first", "follower", "third"])
+    assert generate(tmp_path, words, "--cp-size", "2", "--dp-shard-size", "2", "--debug") == 0
+    said = capsys.readouterr().out
+    assert "1 replica on cpu, of 2 ranks" in said and "rank 1 of the replica died" in said
+    run(*words, "-o", tmp_path / "calm", "--debug")
+    for name in ("first", "follower", "third"):
+        ours, calm = (
+            load_file(tmp_path / n / name / "latents.safetensors") for n in ("out", "calm")
+        )
+        torch.testing.assert_close(ours, calm, rtol=0, atol=1e-4)
+    assert_the_cluster_comes_free()
+
+
+@pytest.mark.slow
+def test_a_sample_that_a_follower_has_no_memory_for_fails_once(tmp_path, cosmos3, capsys):
+    words = command(tmp_path, cosmos3("nano"), [])
+    huge = PICTURE | {"name": "huge", "prompt": "huge", "width": 2048, "height": 2048}
+    first, third = (PICTURE | {"name": name, "prompt": name} for name in ("first", "third"))
+    write_samples(tmp_path / "samples.jsonl", first, huge | {"num_frames": 33}, third)
+    assert generate(tmp_path, words, "--cfgp-size", "2") == 1
+    results = {name: result_in(tmp_path / "out" / name) for name in ("first", "huge", "third")}
+    assert [result["status"] for result in results.values()] == ["success", "error", "success"]
+    assert results["huge"]["message"].startswith("Rank 1 of the replica: ")
+    assert capsys.readouterr().out.count("a replica died") == 1
+    assert_the_cluster_comes_free()
+
+
+def test_more_ranks_than_the_machine_has_room_for_are_refused(tmp_path, cosmos3, capsys):
+    words = command(tmp_path, cosmos3("nano"), ["first"])
+    assert generate(tmp_path, words, "--cp-size", "4", "--cfgp-size", "1000") == 2
+    assert "--cp-size 4 --cfgp-size 1000: that takes 4000 CPU" in capsys.readouterr().err
 
 
 def test_a_busy_cluster_is_waited_for_only_so_long(tmp_path, cosmos3, capsys):

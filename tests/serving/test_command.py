@@ -51,6 +51,15 @@ def test_each_checkpoint_gets_its_endpoints_and_its_share_of_a_gpu(folders):
     assert app.limits.steps == 7 and not any(m.checkpoint and m.setup.guarded for m in models)
 
 
+def test_the_ranks_of_a_replica_cannot_land_on_one_gpu(folders):
+    def shares(*flags):
+        app, models = planned("--checkpoint-path", "world", "--world-size", "4", *flags)
+        return {p.endpoint: (p.layout.ranks, p.gpus) for p in posts_for(models, app, "cuda")}
+
+    assert shares() == {"generate": (4, 0.6), "chat": (1, 0.4)}
+    assert shares("--gpus", "0.8") == {"generate": (4, 0.8), "chat": (1, 0.32)}
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -58,6 +67,11 @@ def test_each_checkpoint_gets_its_endpoints_and_its_share_of_a_gpu(folders):
         ("world --max-queue 0", "--max-queue: Input should be greater than 0"),
         ("world --gpus 2", "--gpus: Input should be less"),
         ("world --allowed-hosts http://a.invalid/", "--allowed-hosts:"),
+        ("world --world-size 3 --cp-size 2", "--world-size 3 must be a multiple of 2"),
+        ("world --world-size 2 --gpus 0.5", "need a GPU each"),
+        ("world --policy droid --cp-size 2", "--cp-size 2 divides only the endpoint generate"),
+        ("judge --cfgp-size 2", "divides a generator"),
+        ("world --tensor-parallel-size 2 --device cpu", "needs vLLM"),
         ("world --name a/b", "--name:"),
         ("world world", "2 different names"),
         ("world --min-replicas 3 --max-replicas 2", "max_replicas"),

@@ -19,7 +19,12 @@ def batches_for(tower: Tower, jobs: Sequence[Job], setup: Setup) -> list[list[Jo
     def tokens(job: Job) -> int:
         return memory.load_of([job.sample]).tokens if limit else 0
 
-    return list(runs_within(limit or 0, own, tokens, settings.max_num_seqs or _BATCH[tower]))
+    usual = _BATCH[tower]
+    if tower == "generator" and settings.parallelism_preset == "throughput":  # one for each rank
+        usual = max(
+            settings.dp_shard_size // (settings.cp_size or 1) // (settings.cfgp_size or 1), 1
+        )
+    return list(runs_within(limit or 0, own, tokens, settings.max_num_seqs or usual))
 
 
 def loads_of(batches: Sequence[list[Job]]) -> tuple[memory.Load, ...]:

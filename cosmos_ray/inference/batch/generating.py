@@ -19,6 +19,7 @@ from cosmos_ray.inference.modes.scene import Result, Scene, read_scene
 from cosmos_ray.inference.modes.upsample import draft_of, sampling_of
 from cosmos_ray.inference.modes.wording import wording_of
 from cosmos_ray.inference.samples.schema import ACTION_MODES, VIDEO_MODES
+from cosmos_ray.inference.spread import SpreadFlow
 from cosmos_ray.inference.upsampling import ask_endpoint, cleaned, request_for
 from cosmos_ray.models.cosmos3.fitting import mirrored_to
 from cosmos_ray.models.robots.spaces import denormalised
@@ -26,20 +27,25 @@ from cosmos_ray.video import Sound, write_image, write_video
 
 
 class Generating:
-    def __init__(self, setup: Setup, device: torch.device, guard: Guard) -> None:
-        self._device, self._guard = device, guard
+    def __init__(
+        self, setup: Setup, device: torch.device, guard: Guard, spread: SpreadFlow | None
+    ) -> None:
+        self._device, self._guard, self._spread = device, guard, spread
         self._generator: Any = None
         self.read(setup)()
 
     def read(self, setup: Setup) -> Callable[[], None]:
         """Reads a checkpoint, and returns what puts it in use."""
-        studio = open_studio(setup, self._device)
+        studio = open_studio(setup, self._device, spread=bool(self._spread))
+        adopt_on_all_ranks = self._spread and self._spread.read(setup)
 
         def adopt() -> None:
             if self._generator:  # the card may have no room for both
                 self._generator = None
                 gc.collect()
-            self._setup, self._generator = setup, generator_in(studio)
+            if adopt_on_all_ranks:
+                adopt_on_all_ranks()
+            self._setup, self._generator = setup, generator_in(studio, self._spread)
             self.timings = self._generator.timings
 
         return adopt

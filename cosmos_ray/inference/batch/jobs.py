@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.inference.layout import ONE_RANK, Layout
 from cosmos_ray.inference.memory import Load
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
@@ -53,6 +54,7 @@ class Shift:
     largest_batch: int
     loads: tuple[Load, ...]
     folders: tuple[str, ...]  # of the user's code
+    layout: Layout = ONE_RANK
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class Failure:
         if type(error).__name__ == "OutOfMemoryError":
             message = (
                 "The GPU ran out of memory. Try --enable-cpu-offload, --enable-layerwise-offload "
-                "or --vae-tiling, or a lower resolution or num_frames."
+                "or --vae-tiling, a higher --dp-shard-size or --cp-size, or a lower resolution or "
+                "num_frames."
             )
         trace = "".join(traceback.format_exception(error))
         return cls(message, trace, isinstance(error, UserError))

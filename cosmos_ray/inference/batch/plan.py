@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cosmos_ray.config.sections import ModelSource
+from cosmos_ray.engines.splitting import why_not_split
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.jobs import Job, Setup
 from cosmos_ray.inference.batch.records import MADE
+from cosmos_ray.inference.layout import generator_layout, reasoner_layout
 from cosmos_ray.inference.policies.conventions import trained_conventions
 from cosmos_ray.inference.samples.checks import beyond_diffusers
 from cosmos_ray.inference.samples.files import Entry, entries_in
@@ -20,7 +22,7 @@ from cosmos_ray.models.cosmos3.card import KEY, Card, guess_card, read_card, sou
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, PUBLISHED, declared
 from cosmos_ray.models.cosmos3.lora import adapter_file, adapter_of_run, is_for_reasoner
 from cosmos_ray.models.policies.source import as_policy
-from cosmos_ray.models.source import is_local, read_json
+from cosmos_ray.models.source import is_local, model_files, read_json
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.workdir import refuse_as_output
@@ -47,6 +49,7 @@ def make_plan(
     output = locate(settings.output_dir, "--output-dir")
     refuse_as_output(output, "--output-dir")
     plan = Plan(setup_for(settings, dry), output)
+    reasoner_layout(settings, settings.cluster.device)  # which checks it
     resolve = Resolver(
         plan.setup.card,
         plan.setup.embodiments,
@@ -108,12 +111,30 @@ def setup_for(settings: GenerateSettings, dry: bool = False) -> Setup:
             f"--backend diffusers: {source.path} has the pixel codec in place of a VAE, which "
             "Diffusers cannot load. Use --backend fast."
         )
+    _check_sizes(settings, card)
     setup = Setup(settings, card, embodiments, settings.guardrails.is_on(card.guardrails))
     if path is None or (dry and "://" in path):
         return setup
     return replace(
         setup, adapted="reasoner" if is_for_reasoner(adapter_file(path)) else "generator"
     )
+
+
+def _check_sizes(settings: GenerateSettings, card: Card) -> None:
+    if card.transformer:
+        generator_layout(settings, card)
+    elif settings.spread_by:
+        raise UserError(
+            f"{settings.spread_by[0]} divides a generator, and {card.source.path} has none. For a "
+            "language model, use --tensor-parallel-size."
+        )
+    if (ways := settings.tensor_parallel_size) == 1:
+        return
+    config = card.transformer  # whose text tower is the reasoner
+    if card.reasons and not card.guessed:
+        config = read_json(model_files(card.source, ["config.json"], KEY) / "config.json")
+    if reason := why_not_split(config, ways) if card.reasons else "the model has no reasoner":
+        raise UserError(f"--tensor-parallel-size {ways}: {reason}. Lower it.")
 
 
 def _as_trained(card: Card, adapter: str | None) -> Card:

@@ -19,7 +19,9 @@ from typing import Any
 import ray
 import ray.data
 from ray.exceptions import RayError
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.queue import Queue
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cosmos_ray.cluster.actors import cause_of_death
 from cosmos_ray.cluster.placement import can_grow, choose_device, live_nodes
@@ -27,6 +29,7 @@ from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.batch.jobs import Job, Outcome, Setup, Shift
 from cosmos_ray.inference.batch.replica import Replica
 from cosmos_ray.inference.batch.roster import MAX_DEATHS, Roster
+from cosmos_ray.inference.layout import Layout, generator_layout, gpus_for_each, reasoner_layout
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import locate, write_atomically
 from cosmos_ray.storage.s3_client import PATIENCE
@@ -47,6 +50,7 @@ def run_on_pool(
 ) -> Iterator[Outcome]:
     """Each job's outcome, as it comes."""
     settings, roster, fruitless = shift.setup.settings, Roster(batches, progress), 0
+    shift = replace(shift, layout=_layout_here(shift, len(batches)))
     probe = locate(settings.output_dir) / f".probe-{uuid.uuid4().hex}"
     write_atomically(probe, "")
     try:
@@ -61,6 +65,20 @@ def run_on_pool(
         probe.unlink(missing_ok=True)
 
 
+def _offers(resource: str) -> list[int]:
+    return [int(node["Resources"].get(resource, 0)) for node in live_nodes().values()]
+
+
+def _layout_here(shift: Shift, batches: int) -> Layout:
+    """CPUs share their memory and all their cores anyway, so there only the sizes add ranks."""
+    settings, device = shift.setup.settings, shift.setup.settings.cluster.device
+    if shift.tower == "reasoner":
+        return reasoner_layout(settings, device)
+    idle = int(ray.available_resources().get("GPU", 0))
+    gpus = gpus_for_each(settings, batches, _offers("GPU"), idle) if device == "cuda" else 1
+    return generator_layout(settings, shift.setup.card, gpus)
+
+
 class _Round:
     def __init__(self, shift: Shift, roster: Roster, progress: Progress) -> None:
         self._shift, self._roster, self._progress = shift, roster, progress
@@ -68,30 +86,45 @@ class _Round:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._news = Queue(actor_options={"num_cpus": 0, "label_selector": here})
         self._replicas: dict[str, tuple[Any, Any]] = {}  # each one's handle, and a call to it
+        self._causes: dict[str, str] = {}  # of the replicas that ended themselves
+        self._groups: list[Any] = []  # one placement group for each replica of several ranks
+        self._group_of: dict[str, Any] = {}
+        self._closed = False
         self._feeder = threading.Thread(target=self._feed, daemon=True)
 
     def start(self, probe: str) -> None:
         device, batches = self._cluster.device, self._roster.waiting()[:ROUND_BATCHES]
         self._resource = "GPU" if device == "cuda" else "CPU"
-        offers = [int(node["Resources"].get(self._resource, 0)) for node in live_nodes().values()]
+        offers, ranks = _offers(self._resource), self._shift.layout.ranks
         nodes, asked = sum(map(bool, offers)), self._shift.setup.settings.dp_replicate_size
-        if not can_grow() and sum(offers) < max(asked, 1):
-            flag = f"--dp-replicate-size {asked}" if nodes else f"--device {device}"
-            raise UserError(f"{flag}: this machine has {sum(offers)} {self._resource} for Ray.")
-        size = min(asked or max(sum(offers) if device == "cuda" else nodes, 1), len(batches))
-        self._progress.say(f"{self._shift.tower}: {size} replica{'s' * (size > 1)} on {device}")
+        if not can_grow() and sum(offers) < max(asked, 1) * ranks:
+            flags = " ".join(self._sizes()) if nodes else f"--device {device}"
+            raise UserError(
+                f"{flags}: that takes {max(asked, 1) * ranks} {self._resource}, and this machine "
+                f"has {sum(offers)} for Ray."
+            )
+        room = sum(offers) // ranks if device == "cuda" else min(nodes, sum(offers) // ranks)
+        size = min(asked or max(room, 1), len(batches))
+        kind = self._shift.layout if self._shift.tower == "generator" else f"{ranks} ranks"
+        self._progress.say(
+            f"{self._shift.tower}: {size} replica{'s' * (size > 1)} on {device}"
+            + f", of {kind}" * (ranks > 1)
+        )
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        warnings.filterwarnings("ignore", "`ray_remote_args(_fn)?` is deprecated")
         items = [{"jobs": pickle.dumps(batch)} for batch in batches]
         dataset = ray.data.from_items(items, override_num_blocks=len(items))
         dataset.context.enable_progress_bars, dataset.context.max_errored_blocks = False, -1
-        sharing = math.ceil(size / max(nodes, 1))
+        if ranks > 1:  # they would call `_reserve` too, only to look at what it returns
+            dataset.context.issue_detectors_config.detectors = []
+        sharing = math.ceil(size * ranks / max(nodes, 1))
         variables = {PATIENCE: str(self._cluster.storage_timeout_s), "TQDM_DISABLE": "1"}
         self._dataset = dataset.map(
             Replica,
             fn_constructor_args=(self._shift, device, sharing, self._news, probe),
             compute=ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1),
             max_restarts=0,
+            ray_remote_args_fn=self._reserve if ranks > 1 else None,
             runtime_env={"env_vars": variables},
             **{f"num_{self._resource.lower()}s": 1},
         )
@@ -105,10 +138,13 @@ class _Round:
             feeding, deaths = self._feeder.is_alive(), dict(self._deaths())
             yield from self._read_news()  # first, as the dead may have finished some samples
             for replica, cause in deaths.items():
-                yield from roster.died(replica, cause)
+                if group := self._group_of.pop(replica, None):
+                    remove_placement_group(group)  # its successor waits for the room
+                yield from roster.died(replica, self._causes.pop(replica, cause))
             self._check_silence(time.monotonic() - roster.heard_at)
 
     def close(self) -> None:
+        self._closed = True
         self._news.shutdown(force=True)  # a replica that starts now fails, and ends Ray Data's run
         for replica, (handle, _) in self._replicas.items():
             self._roster.activities.pop(replica, None)
@@ -118,6 +154,23 @@ class _Round:
             self._feeder.join(5)
         for handle, _ in self._replicas.values():
             ray.kill(handle)
+        for group in self._groups:
+            remove_placement_group(group)
+
+    def _sizes(self) -> list[str]:
+        settings = self._shift.setup.settings
+        ways, replicas = settings.tensor_parallel_size, settings.dp_replicate_size
+        split = [f"--tensor-parallel-size {ways}"] * (ways > 1)
+        flags = settings.spread_by if self._shift.tower == "generator" else split
+        return flags + [f"--dp-replicate-size {replicas}"] * (replicas > 1)
+
+    def _reserve(self) -> dict[str, Any]:
+        """All of a new replica's places or none, so that two never wait for each other's."""
+        if self._closed:
+            return {}
+        bundles = [{self._resource: 1.0}] * self._shift.layout.ranks
+        self._groups.append(group := placement_group(bundles, strategy="PACK"))
+        return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
 
     def _read_news(self) -> Iterator[Outcome]:
         for replica, kind, what in self._news.get_nowait_batch(self._news.size()):
@@ -125,6 +178,10 @@ class _Round:
                 raise what
             if kind == "joins":
                 self._replicas[replica] = what, what.__ray_ready__.remote()
+            elif kind == "occupies":
+                self._group_of[replica] = what
+            elif kind == "ends":
+                self._causes[replica] = what
             elif kind == "says":
                 self._progress.say(what)
             elif kind == "holds":

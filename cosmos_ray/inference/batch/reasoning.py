@@ -8,6 +8,7 @@ from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard
+from cosmos_ray.inference.crew import Crew
 from cosmos_ray.inference.reasoner import Answer, Question, Reasoner
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.upsampling import UpsamplerSettings, cleaned, request_for
@@ -15,7 +16,9 @@ from cosmos_ray.video import read_frames
 
 
 class Reasoning:
-    def __init__(self, setup: Setup, device: torch.device, guard: Guard, batch: int) -> None:
+    def __init__(
+        self, setup: Setup, device: torch.device, guard: Guard, batch: int, crew: Crew
+    ) -> None:
         self._settings, self._guard = (settings := setup.settings), guard
         self.timings: dict[str, float] = {}
         self._reasoner = Reasoner(
@@ -26,6 +29,7 @@ class Reasoning:
             max_model_len=settings.max_model_len,
             sequences=batch,
             memory_gib=settings.gpu_memory_gib,
+            crew=crew,
         )
 
     def prepare(self, record: Record, files: dict[str, str]) -> Question:

@@ -25,6 +25,8 @@ class Replica:
         self._worker: Any = None
         search_in(shift.folders)
         self._tell("joins", ray.get_runtime_context().current_actor)
+        if group := shift.layout.ranks > 1 and ray.util.get_current_placement_group():
+            self._tell("occupies", group)
 
     def __call__(self, item: dict[str, Any]) -> dict[str, bool]:
         self.doing("starting")
@@ -34,7 +36,7 @@ class Replica:
             for outcome in worker.run(jobs):
                 self._tell("outcome", outcome)
         except Fault as fault:
-            self.say(f"warning: a replica ends, as {fault}")
+            self._tell("ends", str(fault))
             os._exit(1)
         except Exception as error:  # noqa: BLE001
             failure = Failure.of(error)

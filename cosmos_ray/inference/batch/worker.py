@@ -14,6 +14,8 @@ from cosmos_ray.inference import memory
 from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome, Shift
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard, Stage
+from cosmos_ray.inference.crew import crew_of
+from cosmos_ray.inference.layout import Layout
 from cosmos_ray.progress import Progress, first_and_more
 
 _TELLING_S = 1.0  # between reports of steps, each of which waits for the driver's node
@@ -26,6 +28,7 @@ class Worker:
         self._told_at, self._made_by = 0.0, shift.setup.describe(shift.tower, device.type)
         progress.doing(f"loading the {shift.tower} of {shift.setup.card.source.path}")
         self._guard = Guard(shift.setup, device)
+        self._crew = crew_of(shift.layout.ranks, device)
         self.stage = self._load(shift)
         self.on_step: Callable[[int, int], None] = lambda done, steps: None
 
@@ -51,16 +54,22 @@ class Worker:
         if shift.tower == "reasoner":
             from cosmos_ray.inference.batch.reasoning import Reasoning
 
-            return Reasoning(setup, device, self._guard, shift.largest_batch)
+            return Reasoning(setup, device, self._guard, shift.largest_batch, self._crew)
         from cosmos_ray.inference.batch.generating import Generating
+        from cosmos_ray.inference.spread import SpreadFlow
 
-        if device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(device)
-            if gib := self._settings.gpu_memory_gib:
-                free = min(free, int(gib * memory.GIB))
-                torch.cuda.set_per_process_memory_fraction(memory.allocatable(gib, total), device)
-            self._progress.say(memory.report(setup.card, self._settings, shift.loads, free))
-        return Generating(setup, device, self._guard)
+        layout = self._fitted(shift)
+        spread = SpreadFlow(self._crew, layout) if layout.ranks > 1 else None
+        return Generating(setup, device, self._guard, spread)
+
+    def _fitted(self, shift: Shift) -> Layout:
+        """With the weights sharded or not, if that was left open."""
+        if self._device.type != "cuda":
+            return replace(shift.layout, shards=shift.layout.shards or 1)
+        free = self._crew.call(_claim_memory, self._settings.gpu_memory_gib)
+        asked = shift.setup.card, self._settings, shift.loads, free, shift.layout
+        self._progress.say(memory.report(*asked))
+        return memory.fitted(*asked)
 
     def _prepare(self, record: Record) -> Any:
         record.notes["made_by"] = self._made_by
@@ -77,6 +86,7 @@ class Worker:
             return
         if len(ready) == 1:
             yield next(iter(ready)), results
+        self._crew.require_whole()  # first, as the card may be waiting for another rank
         require_usable(self._device, results)
         for record in ready if len(ready) > 1 else ():
             yield from self._results({record: ready[record]})
@@ -112,6 +122,15 @@ class Worker:
         return results
 
 
+def _claim_memory(gib: float | None) -> int:
+    """The bytes that this rank may use."""
+    free, total = torch.cuda.mem_get_info()
+    if gib is None:
+        return free
+    torch.cuda.set_per_process_memory_fraction(memory.allocatable(gib, total))
+    return min(free, int(gib * memory.GIB))
+
+
 def require_usable(device: torch.device, after: Failure) -> None:
     if device.type == "cuda" and _tried(torch.cuda.synchronize):
         raise Fault(f"its GPU is unusable after this error: {after.message}")
@@ -121,5 +140,7 @@ def _tried(function: Any, *arguments: Any) -> Any:
     """A Failure keeps no frames, and so none of the memory that ran out."""
     try:
         return function(*arguments)
+    except Fault:
+        raise
     except Exception as error:  # noqa: BLE001
         return Failure.of(error)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Texts
 from cosmos_ray.models.cosmos3.offload import offload
+from cosmos_ray.parallel.context import ALONE, Context
 from cosmos_ray.protocols.flow import FlowRow
 
-Offload = Literal["none", "text", "layers"]
+Offload = Literal["none", "text", "layers", "shards"]  # shards: the caller places the blocks
 
 GRAPH_TOKENS = 4096  # with more, the card is slower than Python, and a graph only costs memory
 
@@ -27,9 +28,16 @@ class FastFlow:
     """Takes `library` on the host, and moves to `device` only what it needs there."""
 
     def __init__(
-        self, library: Any, device: torch.device, compiled: bool, graphs: bool, away: Offload
+        self,
+        library: Any,
+        device: torch.device,
+        compiled: bool,
+        graphs: bool,
+        away: Offload,
+        context: Context = ALONE,
     ) -> None:
-        self._flow, self._texts = Cosmos3Flow(library), dict[tuple[int, ...], Any]()
+        self._flow, self._texts = Cosmos3Flow(library, context), dict[tuple[int, ...], Any]()
+        self.blocks = [*self._flow.text.blocks, *self._flow.generator.blocks]
         self._graphs = graphs and device.type == "cuda" and away != "layers"
         if device.type != "cuda":
             return
@@ -42,6 +50,8 @@ class FastFlow:
         for tower, on_host in towers.items():
             if compiled:
                 tower.compile()
+            if away == "shards":
+                continue
             if on_host:
                 offload(tower, device, pinned=tower is self._flow.generator)
             else:

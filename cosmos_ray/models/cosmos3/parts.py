@@ -1,6 +1,7 @@
 """A checkpoint's parts in Diffusers' classes, each fetched and loaded when it is first used."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import Card, fetch_part
 from cosmos_ray.models.cosmos3.lora import add_adapter
 from cosmos_ray.models.cosmos3.pixel_codec import PixelCodec
+from cosmos_ray.models.cosmos3.shards import Share, read_share
 from cosmos_ray.models.source import TOKENIZER_FILES, model_files
 from cosmos_ray.models.stored import require_finite_weights
 
@@ -56,10 +58,23 @@ class Parts:
     def tokenizer(self) -> Any:
         return tokenizer_of(self.card)
 
-    def let_go_of_files(self, on_host: bool) -> None:
+    @property
+    def codecs(self) -> list[Any]:
+        return [self.vae, self.sound] if self.card.transformer["sound_gen"] else [self.vae]
+
+    def share(self, shard: int, shards: int, checked: bool) -> Share:
+        """In place of `transformer`, for a rank that holds only some rows of each block."""
+        folder = fetch_part(self.card, "transformer") / "transformer"
+        share = read_share(folder, self._dtype, self._adapter, shard, shards)
+        if checked:
+            whole = [pair for pair in share.library.named_parameters() if not pair[1].is_meta]
+            require_finite_weights([*whole, *share.rows.items()], self.card.source.path)
+        return share
+
+    def let_go_of_files(self, parts: Sequence[Any], offloaded: bool) -> None:
         """Checks the weights, and copies those that would stay mapped from their files."""
-        sound = [self.sound] if self.card.transformer["sound_gen"] else []
-        for part in (self.transformer, self.vae, *sound):
+        on_host = offloaded or self.device.type == "cpu"
+        for part in parts:
             require_finite_weights(part.named_parameters(), self.card.source.path)
             for name, weight in part.named_parameters():
                 if on_host or name.startswith("embed_tokens"):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.inputs import suffix_of
+from cosmos_ray.inference.layout import Layout
 from cosmos_ray.progress import Progress
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Done, Event, Order, Refusal, Started
@@ -62,6 +63,7 @@ class Seat:
     gpus: float  # its share of the card
     batch: int
     progress: Progress
+    layout: Layout
 
 
 class Model:

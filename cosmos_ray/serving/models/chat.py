@@ -10,6 +10,7 @@ from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.reasoning import question_for
 from cosmos_ray.inference.batch.stage import Guard
+from cosmos_ray.inference.crew import crew_of
 from cosmos_ray.inference.reasoner import Question, Reasoner
 from cosmos_ray.inference.upsampling import cleaned
 from cosmos_ray.protocols.batch import text_of
@@ -44,6 +45,7 @@ class ChatModel(Model):
             max_model_len=setup.settings.max_model_len,
             sequences=seat.batch,
             memory_gib=gib,
+            crew=crew_of(seat.layout.ranks, device),
         )
         self._running: dict[str, _Running] = {}
         self._keys = map(str, itertools.count())

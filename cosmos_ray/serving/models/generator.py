@@ -29,13 +29,13 @@ class GeneratorModel(Model):
     lingers = True
 
     def __init__(self, served: Served, seat: Seat) -> None:
-        self.served, self._batch = served, seat.batch
-        shift = Shift(served.setup, "generator", seat.batch, (_ONE_PICTURE,), ())
+        self.served, self._batch, self._room = served, seat.batch, BATCH_TOKENS * seat.layout.ranks
+        shift = Shift(served.setup, "generator", seat.batch, (_ONE_PICTURE,), (), seat.layout)
         self._worker = Worker(shift, seat.device, seat.progress)
 
     def choose(self, waiting: Sequence[Ticket]) -> list[Ticket]:
         """The oldest, and those that take as many steps and fit beside it."""
-        chosen, room = list[Ticket](), self.served.setup.settings.max_model_len or BATCH_TOKENS
+        chosen, room = list[Ticket](), self.served.setup.settings.max_model_len or self._room
         for ticket in waiting:
             sample = ticket.request.sample
             load = memory.load_of([sample])

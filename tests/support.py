@@ -141,7 +141,7 @@ def train(recipe, *overrides, progress=None):
 
 
 @contextmanager
-def started_team(recipe, *overrides, on_ray=False):
+def started_team(recipe, *overrides, on_ray=False, layout=None):
     """A recipe's roles with their first weights published, and its algorithm."""
     loaded = load_recipe(recipe, overrides) if isinstance(recipe, str | Path) else recipe
     algorithm, device, progress = algorithm_of(loaded), loaded.cluster.device, Transcriber()
@@ -149,7 +149,7 @@ def started_team(recipe, *overrides, on_ray=False):
         if on_ray:
             from cosmos_ray.cluster.placement import reserve
 
-            layout = layout_of(algorithm.roles(), device)
+            layout = layout or layout_of(algorithm.roles(), device)
             reservation = stack.enter_context(reserve(layout, loaded.cluster))
             reservation.wait(progress, progress.stop)
             new_group = reservation.new_group

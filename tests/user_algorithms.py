@@ -1,9 +1,7 @@
 """Algorithms as a user would write them."""
 
 import threading
-import time
 from dataclasses import replace
-from pathlib import Path
 
 from cosmos_ray.algorithms.grpo import GRPO
 from cosmos_ray.algorithms.policy_loss import LogprobProbe
@@ -47,16 +45,6 @@ class Hoarding(GRPO):
     def collect(self, roles, rows, step):
         batch, metrics = super().collect(roles, rows, step)
         return batch.with_rows(replace(row, version=0) for row in batch.rows), metrics
-
-
-class Waiting(GRPO):
-    """Each update ends only once the gated reward of the next step, if any, has been reached."""
-
-    def update(self, roles, batch, step):
-        gate = Path(self.rl.reward[0].args["gates"], str(step + 1))
-        while gate.exists() and not gate.with_suffix(".reached").exists():
-            time.sleep(0.02)
-        return super().update(roles, batch, step)
 
 
 class WithoutEngines(GRPO):

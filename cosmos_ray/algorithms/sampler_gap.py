@@ -60,7 +60,8 @@ def check_engines(roles: Roles, recipe: Recipe, prompts: Batch, batch: Batch, st
     assert isinstance(recipe, OnlineRecipe)
     length = min(recipe.rollout.max_tokens, TRIAL_TOKENS)
     sampling = recipe.rollout.model_copy(update={"max_tokens": length})
-    asked = prompts.with_rows(prompts.rows[: max(row.engine for row in batch.rows) + 1])
+    engines = max(row.engine for row in batch.rows) // recipe.rollout.tensor_parallel_size + 1
+    asked = prompts.with_rows(prompts.rows[:engines])
     seed = seed_for(recipe.rl.seed, "trial", step)
     trial = roles.rollout().generate(asked, sampling, TRIAL_COMPLETIONS, seed)
     settings = recipe.rl if isinstance(recipe.rl, SamplerCheck) else SamplerCheck()

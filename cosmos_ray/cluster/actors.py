@@ -79,8 +79,9 @@ class ActorGroup:
         slots: Sequence[Slot],
         reservation: PlacementGroup,
         timeout_s: float,
+        spread: bool = False,
     ) -> None:
-        self.size = len(slots)
+        self.size, self._spread = len(slots), spread
         self._role, self._worker_class, self._timeout_s = role, worker_class, timeout_s
         self._slots, self._reservation = slots, reservation
         # The dashboard lists actors by their class.
@@ -96,7 +97,7 @@ class ActorGroup:
             self._require_python(python)
         nodes = self._wait("start", [actor.node.remote() for actor in self._actors])
         for rank in set(range(self.size)) - self._starts.keys():
-            member = Member(rank, self.size, nodes.count(nodes[rank]))
+            member = Member(rank, self.size, nodes.count(nodes[rank]), spread=self._spread)
             self._starts[rank] = self._actors[rank].start.remote(self._worker_class, member, args)
         return lambda: self._wait("start", [self._starts[rank] for rank in range(self.size)])
 

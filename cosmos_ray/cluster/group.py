@@ -19,6 +19,7 @@ class Member:
     size: int = 1
     on_node: int = 1  # how many of the group share this worker's machine
     address: str = "127.0.0.1"  # where the other nodes reach that machine
+    spread: bool = False  # it may share a process group with another role, on another machine
 
 
 class Group(Protocol):

@@ -16,6 +16,8 @@ class Demand:
     cpus: float
     on_gpu: bool
     runtime_env: dict[str, Any] = field(default_factory=dict)
+    separate: bool = False  # it shares no card with another role
+    together: int = 1  # if separate: each run of so many ranks is on one node
 
 
 @dataclass(frozen=True)
@@ -30,36 +32,44 @@ class Slot:
 class Layout:
     bundles: list[Resources]
     slots: dict[str, list[Slot]]  # by role, then by rank
+    separate: frozenset[str] = frozenset()  # the roles that get their weights by a broadcast
 
     def describe(self) -> list[str]:
         lines = []
         for role, slots in self.slots.items():
             count = f"{len(slots)} worker{'s' * (len(slots) > 1)}"
             card = ", rank i on GPU i" if slots[0].gpus else ""
+            if role in self.separate:
+                card = ", each on a GPU of its own" * bool(card) + ", weights by broadcast"
             lines.append(f"{role}: {count}, {slots[0].cpus:g} CPU each{card}")
         return lines
 
 
 def lay_out(demands: Sequence[Demand]) -> Layout:
-    """Rank i of every GPU role shares card i. Each other actor has a bundle of its own."""
-    sharing = [demand for demand in demands if demand.on_gpu]
+    """Rank i of every GPU role shares card i, unless it is separate. Others have own bundles."""
+    sharing = [demand for demand in demands if demand.on_gpu and not demand.separate]
     if len({demand.workers for demand in sharing}) > 1:
         counts = ", ".join(f"{demand.role}.workers={demand.workers}" for demand in sharing)
-        raise UserError(f"{counts}: these roles share their GPUs, so the counts must be equal.")
+        apart = " Or set rollout.placement=separate." * any(d.role == "rollout" for d in sharing)
+        raise UserError(
+            f"{counts}: these roles share their GPUs, so the counts must be equal.{apart}"
+        )
     card = {"GPU": 1.0, "CPU": _reservable(sum(demand.cpus for demand in sharing))}
     bundles = [dict(card) for _ in range(sharing[0].workers if sharing else 0)]
     slots: dict[str, list[Slot]] = {}
     for demand in demands:
-        if demand.on_gpu:
+        if demand in sharing:
             share = 100 // len(sharing) / 100
             slots[demand.role] = [Slot(rank, demand.cpus, share) for rank in range(demand.workers)]
         else:
-            first = len(bundles)
-            bundles += [{"CPU": _reservable(demand.cpus)} for _ in range(demand.workers)]
+            first, run, gpus = len(bundles), demand.together, float(demand.on_gpu)
+            own = ({"GPU": gpus * run} if gpus else {}) | {"CPU": _reservable(demand.cpus * run)}
+            bundles += [dict(own) for _ in range(demand.workers // run)]
             slots[demand.role] = [
-                Slot(at, demand.cpus, 0, demand.runtime_env) for at in range(first, len(bundles))
+                Slot(first + rank // run, demand.cpus, gpus, demand.runtime_env)
+                for rank in range(demand.workers)
             ]
-    return Layout(bundles, slots)
+    return Layout(bundles, slots, frozenset(d.role for d in demands if d.separate))
 
 
 def _reservable(cpus: float) -> float:
@@ -73,8 +83,9 @@ def shortfall(layout: Layout, nodes: Sequence[Mapping[str, float]]) -> str | Non
         needed = _reservable(sum(bundle.get(resource, 0) for bundle in bundles))
         present = sum(node.get(resource, 0) for node in nodes)
         if needed > present:
+            counts = " or ".join(f"{role}.workers" for role in ("trainer", *layout.separate))
             remedy = {
-                "GPU": "Lower trainer.workers, set cluster.device=cpu",
+                "GPU": f"Lower {counts}, set cluster.device=cpu",
                 "CPU": "Lower a role's workers or cpus",
             }[resource]
             return (

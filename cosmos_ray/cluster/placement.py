@@ -79,11 +79,17 @@ class Reservation:
 
     def new_group(self, role: str, worker_class: str) -> ActorGroup:
         slots, timeout_s = self.layout.slots[role], self.settings.call_timeout_s
-        return ActorGroup(role, worker_class, slots, self.group, timeout_s)
+        spread = bool(self.layout.separate) and len(self._nodes()) > 1
+        return ActorGroup(role, worker_class, slots, self.group, timeout_s, spread)
 
     def anywhere(self) -> dict[str, Any]:
         """Options for an actor that reserves nothing itself, and runs on one of these nodes."""
         return {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group)}
+
+    def _nodes(self) -> set[str]:
+        """With the controller's, which tidies up after ranks that meet through a file."""
+        here = ray.get_runtime_context().get_node_id()
+        return {here, *placement_group_table(self.group)["bundles_to_node_id"].values()}
 
 
 @contextmanager

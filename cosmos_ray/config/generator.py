@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from cosmos_ray.config.base import GroupSettings, Section, Text
+from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.conventions import Guidance, Steps
+from cosmos_ray.config.sampling import EngineSettings
 from cosmos_ray.config.sections import (
     LoopSettings,
     MediaSettings,
@@ -55,8 +56,7 @@ class FlowSampling(Section):
     shift: PositiveFloat | None = None
 
 
-class FlowRolloutSettings(GroupSettings, FlowSampling):
-    workers: PositiveInt | None = None  # type: ignore[assignment]  # as many as trainer ranks
+class FlowRolloutSettings(EngineSettings, FlowSampling):
     threads: PositiveInt | None = None
     batch_tokens: PositiveInt = 16384
     offload: Literal["none", "text"] = "none"

@@ -4,10 +4,11 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from cosmos_ray.config.base import Device, GroupSettings, Section
+from cosmos_ray.config.base import Device, Section
 from cosmos_ray.config.clips import ClipData
 from cosmos_ray.config.data import DataSource
 from cosmos_ray.config.robot import PolicyOverrides, RobotData
+from cosmos_ray.config.sampling import EngineSettings
 from cosmos_ray.config.sections import (
     LoopSettings,
     MediaSettings,
@@ -92,8 +93,7 @@ class EpisodeSettings(PolicyLoop, Overlap):
     validation: CaseValidation = CaseValidation()
 
 
-class PolicyRolloutSettings(GroupSettings):
-    workers: PositiveInt | None = None  # type: ignore[assignment]  # as many as trainer ranks
+class PolicyRolloutSettings(EngineSettings):
     threads: PositiveInt = 1  # the simulators need the cores at the same time
     batch_size: NonNegativeInt = 0
 

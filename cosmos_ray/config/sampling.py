@@ -29,8 +29,13 @@ class Sampling(Section):
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
 
 
-class RolloutSettings(GroupSettings, Sampling):
+class EngineSettings(GroupSettings):
     workers: PositiveInt | None = None  # type: ignore[assignment]  # as many as trainer ranks
+    placement: Literal["shared", "separate"] = "shared"
+
+
+class RolloutSettings(EngineSettings, Sampling):
+    tensor_parallel_size: PositiveInt = 1
     threads: PositiveInt | None = None
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     max_model_len: PositiveInt = 1024
@@ -43,7 +48,13 @@ class RolloutSettings(GroupSettings, Sampling):
         if self.engine == "vllm" and device == "cpu":
             raise UserError("rollout.engine=vllm needs a GPU. Leave it at auto.")
         usual = "vllm" if device == "cuda" else "transformers"
-        return usual if self.engine == "auto" else self.engine
+        engine = usual if self.engine == "auto" else self.engine
+        if engine != "vllm" and self.tensor_parallel_size > 1:
+            raise UserError(
+                f"rollout.tensor_parallel_size needs vLLM on GPUs, and the engine is {engine}. "
+                "Remove it, or set cluster.device=cuda and rollout.engine=vllm."
+            )
+        return engine
 
     @model_validator(mode="after")
     def _trainable(self) -> Self:

@@ -1,7 +1,7 @@
 """Loads each step's rows and has them collected, up to `rl.staleness` steps before their turn."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +11,6 @@ from cosmos_ray.controller.team import Team
 from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.protocols.algorithm import Algorithm
 from cosmos_ray.protocols.batch import Batch, Metrics
-from cosmos_ray.protocols.roles import EngineSpec, RoleSpec
-
-
-def check_staleness(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> None:
-    if recipe.staleness and not any(isinstance(spec, EngineSpec) for spec in specs.values()):
-        raise UserError(f"rl.staleness has no effect: {recipe.algorithm} has no engine. Remove it.")
 
 
 class Feed:

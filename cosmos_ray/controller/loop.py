@@ -10,7 +10,7 @@ from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import Overlap
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
-from cosmos_ray.controller.feed import Feed, check_staleness
+from cosmos_ray.controller.feed import Feed
 from cosmos_ray.controller.journal import METRICS, Journal, read_records
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import Plan, algorithm_of
@@ -55,7 +55,6 @@ class Loop:
         encoder = partial(encoder_of(recipe, specs), precision=recipe.trainer.precision(device))
         self._stream = Stream(plan.data.training, order, self._algorithm.rows_per_step, encoder)
         self._team = Team(specs, recipe, self._stream, link)
-        check_staleness(recipe, specs)
         self._feed = Feed(
             self._algorithm, recipe, self._team, link, self._rows_after, plan.first_step
         )

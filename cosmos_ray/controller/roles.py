@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cosmos_ray.cluster.group import Group
-from cosmos_ray.config.sampling import Sampling
+from cosmos_ray.config.sampling import RolloutSettings, Sampling
 from cosmos_ray.controller.clock import Clock
 from cosmos_ray.controller.collector import Collector
+from cosmos_ray.controller.delivery import Broadcast, Delivery
 from cosmos_ray.controller.link import Link
 from cosmos_ray.errors import Fault, UserError
 from cosmos_ray.protocols.batch import Batch, Metrics, merge_metrics
@@ -39,6 +40,7 @@ class Stage:
     clock: Clock
     link: Link
     collector: Collector
+    call_timeout_s: float
     take_turn: "Callable[[Role], None]"  # get the shared cards ready for this role
     rebuild: "Callable[[Role, Fault], None] | None"  # None if its state is only in checkpoints
 
@@ -46,6 +48,11 @@ class Stage:
 class Role:
     def __init__(self, name: str, group: Group, stage: Stage) -> None:
         self.name, self.group, self._stage = name, group, stage
+
+    @property
+    def span(self) -> int:
+        """How many ranks in a row work as one, and so are replaced together."""
+        return 1
 
     def on_all(self, method: str, *args: Any) -> list[Any]:
         return self.group.call(method, [args] * self.group.size)
@@ -79,11 +86,16 @@ class Role:
 
     def _deal_groups(self, batch: Batch) -> list[Batch]:
         """Whole groups in turn, so that a batch always splits the same way."""
-        groups, size = batch.groups(), self.group.size
-        return [batch.with_rows(r for g in groups[rank::size] for r in g) for rank in range(size)]
+        groups, size = batch.groups(), self.group.size // self.span
+        shares = [batch.with_rows(r for g in groups[at::size] for r in g) for at in range(size)]
+        return [share for share in shares for _ in range(self.span)]
 
 
 class TrainerRole(Role):
+    @property
+    def span(self) -> int:
+        return self.group.size
+
     def redoing(self, work: Callable[[], T]) -> T:
         """From one thread only, so that every rank gets its collectives in the same order."""
         return self._stage.collector.in_loop(partial(self._redoing, work))
@@ -129,18 +141,27 @@ class EngineRole(Role):
 
     def __init__(self, name: str, group: Group, stage: Stage, spec: EngineSpec) -> None:
         super().__init__(name, group, stage)
-        self.source = spec.source
+        self.source, self._settings = spec.source, spec.settings
+        self.separate = spec.settings.placement == "separate"
+        self.delivery = (
+            Broadcast(group, name, stage.call_timeout_s) if self.separate else Delivery(group)
+        )
         self.held: tuple[int, str | None] | None = None  # a version, and which of its sets
 
     def receive_weights(self, source: TrainerRole, version: int) -> None:
         """Trainers never wait for an engine, so one that dies costs only a new sync."""
         self.held = None
-        self.redoing(lambda: _sync(self, source, version, self.wanted))
+        self.redoing(lambda: self.delivery.send(source.group, self.wanted, version))
         self.held = version, self.wanted
 
 
 class RolloutRole(EngineRole):
     wanted = None
+    _settings: RolloutSettings
+
+    @property
+    def span(self) -> int:
+        return self._settings.tensor_parallel_size
 
     def generate(self, prompts: Batch, sampling: Sampling, group_size: int, seed: int) -> Batch:
         shares = [(share, sampling, group_size, seed) for share in self._deal_groups(prompts)]
@@ -156,17 +177,6 @@ class FlowRolloutRole(EngineRole):
         self.wanted, arguments = weights, [(prompts, order)] * self.group.size
         produced = self._in_turn(lambda: self.group.produce("sample", arguments))
         return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
-
-
-def _sync(engines: Role, source: TrainerRole, version: int, weights: str | None) -> None:
-    buckets = source.on_all("begin_sync", weights)[0]
-    engines.on_all("begin_sync")
-    for index in range(buckets):
-        produced = source.group.produce("weight_bucket", [(index,)] * source.group.size)
-        served = [handle for _, handle in produced if handle.ids]
-        handles = [(served[rank % len(served)],) for rank in range(engines.group.size)]
-        engines.group.call("load_bucket", handles)
-    engines.on_all("end_sync", version)
 
 
 class RewardRole(Role):

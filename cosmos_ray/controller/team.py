@@ -1,6 +1,7 @@
 """All the roles of a run: what they reserve, starting them side by side, and weight publishing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -57,7 +58,16 @@ def layout_of(specs: Mapping[str, RoleSpec], device: Device, loaders: int = 0) -
             demands.append(demand_of(spec.settings))
             continue
         on_gpu = device == "cuda" and (not isinstance(spec, RewardSpec) or spec.settings.gpu)
-        demands.append(Demand(name, workers or 1, spec.settings.cpus, on_gpu))
+        demand = Demand(name, workers or 1, spec.settings.cpus, on_gpu)
+        ways = spec.settings.tensor_parallel_size if isinstance(spec, RolloutSpec) else 1
+        if demand.workers % ways:
+            raise UserError(
+                f"{name}.workers={demand.workers} counts GPUs, so set it to a multiple of "
+                f"{name}.tensor_parallel_size={ways}."
+            )
+        if isinstance(spec, EngineSpec) and spec.settings.placement == "separate":
+            demand = replace(demand, separate=True, together=ways)
+        demands.append(demand)
     return lay_out(demands + [Demand("data", loaders, DATA_CPUS, on_gpu=False)] * bool(loaders))
 
 
@@ -86,6 +96,8 @@ class Team:
         for role in self._roles.values():
             role.group.close()
         self.collector.join()
+        for engines in self._all(EngineRole):
+            engines.delivery.reset()
         for path in self._litter:
             path.unlink(missing_ok=True)
 
@@ -100,10 +112,11 @@ class Team:
             started.pop(trainer.name)()
             if trainer in self.learners():
                 self._progress.say(f"{trainer.name}: {trainer.on_all('summary')[0]}")
-            self._load(trainer)
+            self._meet(trainer)
         for name, wait in started.items():
             self._progress.doing(f"starting the {name} workers")
             wait()
+            self._meet(self._roles[name])
         for world in self._all(SimulatorRole):
             world.arena.describe(self._arguments[world.name][0].sight.fps)
         for role in self._roles.values():
@@ -176,7 +189,7 @@ class Team:
                 self._hand_over(None)
 
     def _takes_turns(self, engines: EngineRole) -> bool:
-        return not self.collector.overlaps
+        return not self.collector.overlaps and not engines.separate
 
     def _sync(self, engines: EngineRole) -> None:
         with self.clock.time("weight_sync"):
@@ -197,22 +210,25 @@ class Team:
             last.redoing(partial(last.on_all, "rest"))
         self._computing = trainer
 
-    def _load(self, trainer: TrainerRole) -> None:
-        rendezvous = trainer.on_all("host_rendezvous")[0]
-        if rendezvous.file:
-            self._litter.append(Path(rendezvous.file))
-        trainer.on_all("load", rendezvous)
+    def _meet(self, role: Role) -> None:
+        """Have the new ranks that work as one find each other, and build their model."""
+        sharded = isinstance(role, TrainerRole)
+        if sharded or role.span > 1:
+            hosts = role.on_all("host_rendezvous")[:: role.span]
+            self._litter += [Path(each.file) for each in hosts if each and each.file]
+            by_rank = [(each,) for each in hosts for _ in range(role.span)]
+            role.group.call("load" if sharded else "join", by_rank)
 
     def _rebuild(self, role: Role, fault: Fault) -> None:
-        """A sharded model's ranks only work together, so all of them are replaced."""
+        """A split model's ranks only work together, so all of them are replaced."""
         self._progress.doing(f"replacing the {role.name}")
-        sharded = isinstance(role, TrainerRole)
-        role.group.discard(range(role.group.size) if sharded else fault.ranks)
+        lost = {rank // role.span for rank in fault.ranks}
+        role.group.discard(rank for rank in range(role.group.size) if rank // role.span in lost)
         role.group.start(*self._arguments[role.name])()
-        if isinstance(role, TrainerRole):
-            self._load(role)
-        elif isinstance(role, EngineRole):
+        self._meet(role)
+        if isinstance(role, EngineRole):
             role.held = None  # a new one has no weights yet
+            role.delivery.reset()
         self._share_cores(role)
 
     def _add(self, name: str, new_group: GroupFactory, device: Device) -> tuple[Any, ...]:
@@ -220,7 +236,8 @@ class Team:
         spec, recipe = self._specs[name], self._recipe
         learns = isinstance(spec, TrainerSpec) and spec.optimizer
         rebuild = None if learns else self._rebuild
-        stage = Stage(self.clock, self._link, self.collector, self._take_turn, rebuild)
+        limit = recipe.cluster.call_timeout_s
+        stage = Stage(self.clock, self._link, self.collector, limit, self._take_turn, rebuild)
         if isinstance(spec, TrainerSpec):
             group = new_group(name, "cosmos_ray.workers.trainer:TrainerWorker")
             self._roles[name] = TrainerRole(name, group, stage)

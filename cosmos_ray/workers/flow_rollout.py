@@ -33,12 +33,12 @@ class FlowRolloutWorker(Follower):
     def __init__(
         self, member: Member, spec: FlowRolloutSpec, source: TrainerSpec, device: Device
     ) -> None:
-        self._member, self._settings = member, spec.settings
+        self._settings = spec.settings
         place, offload = (
             claim_device(device, spec.settings.threads, member.on_node),
             spec.settings.offload,
         )
-        super().__init__(source, place, place if offload == "none" else torch.device("cpu"))
+        super().__init__(member, source, place, place if offload == "none" else torch.device("cpu"))
         assert isinstance(self.model, Cosmos3Generator)
         self._flow = FastFlow(self.library, place, source.settings.compile, True, offload)
         parts = self.model.parts(place)

@@ -1,22 +1,28 @@
 """An engine that reads the frozen weights itself, and is sent the trained ones."""
 
-import torch
+from collections.abc import Iterable
 
+import torch
+from torch import Tensor
+
+from cosmos_ray.cluster.group import Member
 from cosmos_ray.engines.base import require_complete
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.sharding import freeze_as, load_shards
 from cosmos_ray.parallel.world import World
-from cosmos_ray.protocols.batch import Handle
 from cosmos_ray.protocols.roles import TrainerSpec
-from cosmos_ray.workers.weight_sync import Party
+from cosmos_ray.workers.receiver import Receiver
 
 
-class Follower(Party):
-    def __init__(self, source: TrainerSpec, device: torch.device, home: torch.device) -> None:
+class Follower(Receiver):
+    def __init__(
+        self, member: Member, source: TrainerSpec, device: torch.device, home: torch.device
+    ) -> None:
         """It computes on `device`. Its weights start out on `home`, an adapter's unmerged."""
-        self._device, self.model = device, build_model(model_folder(source.model), source)
+        super().__init__(member, device)
+        self.model = build_model(model_folder(source.model), source)
         tuning, self.library = Tuning(self.model, source), self.model.library
         dtype = getattr(torch, source.settings.precision(device.type))  # type: ignore[arg-type]
         freeze_as(self.library, dtype)
@@ -28,9 +34,8 @@ class Follower(Party):
         self._missing = set(self._trained)
 
     @torch.no_grad()
-    def load_bucket(self, handle: Handle) -> None:
-        (fields,) = handle.get().values()
-        for name, tensor in fields["bucket"].tensors():
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
             self.library.get_parameter(name).copy_(tensor)
             self._missing.remove(name)
         if self._device.type == "cuda":  # the trainer is about to refill the bucket

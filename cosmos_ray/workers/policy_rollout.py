@@ -22,7 +22,7 @@ class PolicyRolloutWorker(Follower):
         self, member: Member, spec: PolicyRolloutSpec, source: TrainerSpec, device: Device
     ) -> None:
         place = claim_device(device, spec.settings.threads, member.on_node)
-        super().__init__(source, place, place)
+        super().__init__(member, source, place, place)
         assert isinstance(self.model, TrainablePolicy)
         self.model.place(place)
         self._rules, self._sampler = self.model.family.rules, ActionSampler(self.model.family)

@@ -1,7 +1,10 @@
-"""One sampling engine: prompts in, groups of completions out."""
+"""One sampling engine, or one of its ranks: prompts in, groups of completions out."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
@@ -12,31 +15,51 @@ from cosmos_ray.engines.vllm import VllmEngine
 from cosmos_ray.errors import RunError
 from cosmos_ray.models.language.tokenizer import Tokenizer
 from cosmos_ray.models.source import model_folder
-from cosmos_ray.parallel.world import claim_device
-from cosmos_ray.protocols.batch import Batch, Handle, Payload, Row
+from cosmos_ray.parallel.world import Rendezvous, World, claim_device
+from cosmos_ray.protocols.batch import Batch, Payload, Row
 from cosmos_ray.protocols.roles import RolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
-from cosmos_ray.workers.weight_sync import Party
+from cosmos_ray.workers.receiver import Receiver
 
 
-class RolloutWorker(Party):
+class RolloutWorker(Receiver):
     def __init__(
         self, member: Member, spec: RolloutSpec, source: TrainerSpec, device: Device
     ) -> None:
-        settings = spec.settings
-        place = claim_device(device, settings.threads, member.on_node)
-        folder = model_folder(source.model)
-        dtype = getattr(torch, source.settings.precision(device))
-        self._tokenizer = Tokenizer(folder)
+        settings = self._settings = spec.settings
+        super().__init__(member, claim_device(device, settings.threads, member.on_node))
+        self._folder = model_folder(source.model)
+        self._dtype = getattr(torch, source.settings.precision(device))
+        self._tokenizer = Tokenizer(self._folder)
         self._stop_ids = self._tokenizer.stop_ids() | set(settings.stop_token_ids)
-        self._rank = member.rank
+        ways = settings.tensor_parallel_size
+        self._world = World(member.rank % ways, ways, self._device, member.address)
+        self._sequences = -(-spec.completions_per_step * ways // member.size)
         self._version: int | None = None
+        self._joined = ways == 1
+        if self._joined:
+            self._build(None)
+
+    def host_rendezvous(self) -> Rendezvous | None:
+        """Of an engine with several ranks, on its first, unless they have met already."""
+        if self._joined or self._world.rank > 0:
+            return None
+        one_node = self._member.on_node == self._member.size
+        return self._world.host(None if one_node else self._member.address)
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        if rendezvous:
+            self._world.join(rendezvous)
+            self._build(self._world)
+            self._joined = True
+
+    def _build(self, world: World | None) -> None:
+        folder, dtype, settings = self._folder, self._dtype, self._settings
         self.engine: Engine
-        if settings.engine_on(device) == "vllm":
-            sequences = -(-spec.completions_per_step // member.size)
-            self.engine = VllmEngine(folder, dtype, settings, sequences)
+        if settings.engine_on(self._device.type) == "vllm":  # type: ignore[arg-type]
+            self.engine = VllmEngine(folder, dtype, settings, self._sequences, world=world)
         else:
-            self.engine = TransformersEngine(folder, dtype, place)
+            self.engine = TransformersEngine(folder, dtype, self._device)
 
     def generate(
         self, prompts: Batch, sampling: Sampling, group_size: int, seed: int
@@ -57,6 +80,8 @@ class RolloutWorker(Party):
             for key, member in members
         ]
         completions = self.engine.generate(requests, self._stop_ids)
+        if self._world.rank > 0:  # its engine's first rank has the same
+            return [], {}
 
         bodies = [[t for t in done.token_ids if t not in self._stop_ids] for done in completions]
         rows, payload = [], {}
@@ -70,7 +95,7 @@ class RolloutWorker(Party):
                 shared=len(asked[key]["prompt_ids"]),
                 cost=len(completion.token_ids),
                 version=self._version,
-                engine=self._rank,
+                engine=self._member.rank,
                 truncated=completion.token_ids[-1] not in self._stop_ids,
             )
             rows.append(row)
@@ -88,9 +113,8 @@ class RolloutWorker(Party):
         self._version = None
         self.engine.begin_sync()
 
-    def load_bucket(self, handle: Handle) -> None:
-        (fields,) = handle.get().values()
-        self.engine.load(fields["bucket"].tensors())
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.engine.load(weights)
 
     def end_sync(self, version: int) -> None:
         self.engine.end_sync()

@@ -1,4 +1,4 @@
-"""Weights travel to engines in buckets: by CUDA IPC on a shared card, else by the object store."""
+"""Weights travel to engines in buckets: by CUDA IPC, the object store or a broadcast."""
 
 import math
 import warnings
@@ -11,18 +11,23 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from cosmos_ray.budget import runs_within
+from cosmos_ray.cluster.group import Member
+from cosmos_ray.workers.channel import Channel, face_other_nodes
 
 BUCKET_BYTES = 2**30
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Bucket:
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
     dtype: torch.dtype
-    data: Any  # the bytes as an array, or how to map the trainer's buffer on the card
+    data: Any  # the bytes as a tensor or an array, or how to map the trainer's buffer on the card
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(self.data, tuple):
+        if isinstance(self.data, Tensor):
+            flat = self.data
+        elif isinstance(self.data, tuple):
             rebuild, arguments = self.data
             flat = rebuild(*arguments)
         else:
@@ -30,15 +35,32 @@ class Bucket:
                 flat = torch.from_numpy(self.data)
         return _views(flat.view(self.dtype), self.shapes)
 
+    def portable(self) -> "Bucket":
+        """From a tensor to a form that another process can read."""
+        data = reduce_tensor(self.data) if self.data.is_cuda else self.data.numpy()
+        return Bucket(self.shapes, self.dtype, data)
+
 
 @dataclass(frozen=True)
 class Gatherable:
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
     whole: Callable[[str], Tensor]  # by name; a collective of all the trainer's ranks
 
 
 class Party:
     """A worker at either end of the sync."""
+
+    def __init__(self, member: Member, device: torch.device) -> None:
+        self._member, self._device = member, device
+        self._channels: dict[str, Channel] = {}  # by the name of the engines' role
+        face_other_nodes(member)
+
+    def channel_outcome(self, name: str, wait_s: float) -> bool | str:
+        return name not in self._channels or self._channels[name].outcome(wait_s)
+
+    def close_channel(self, name: str) -> None:
+        if name in self._channels:
+            self._channels.pop(name).close()
 
     def halve_threads(self) -> None:
         """Leave half of the cores to the other end, which computes at the same time."""
@@ -49,7 +71,7 @@ class WeightSender:
     """Gathers whole tensors one bucket at a time, always into the same buffer."""
 
     def __init__(self, weights: Gatherable, dtype: torch.dtype, device: torch.device) -> None:
-        self._weights, self._dtype, self._device = weights, dtype, device
+        self._weights, self._dtype = weights, dtype
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in weights.shapes.items()}
         self._buckets = list(runs_within(BUCKET_BYTES, sizes, sizes.__getitem__))
         self._sizes = [sum(sizes[name] for name in bucket) for bucket in self._buckets]
@@ -65,10 +87,9 @@ class WeightSender:
         flat = self._buffer[: self._sizes[index]]
         for name, view in _views(flat.view(self._dtype), shapes):
             view.copy_(self._weights.whole(name))
-        if self._device.type == "cpu":
-            return Bucket(shapes, self._dtype, flat.numpy())
-        torch.cuda.synchronize()
-        return Bucket(shapes, self._dtype, reduce_tensor(flat))
+        if flat.is_cuda:
+            torch.cuda.synchronize()
+        return Bucket(shapes, self._dtype, flat)
 
 
 def _views(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:

@@ -23,6 +23,15 @@ def test_rank_i_of_every_gpu_role_shares_card_i():
     assert shortfall(layout, [{"GPU": 2, "CPU": 7}] * 2) is None
 
 
+def test_separate_engines_have_cards_of_their_own_and_a_split_one_stays_on_a_node():
+    layout = lay_out([GPU_RUN[0], Demand("rollout", 6, 1, True, separate=True, together=2)])
+    assert layout.bundles == [{"GPU": 1, "CPU": 2}] * 4 + [{"GPU": 2, "CPU": 2}] * 3
+    assert {slot.gpus for slots in layout.slots.values() for slot in slots} == {1}
+    assert [slot.bundle for slot in layout.slots["rollout"]] == [4, 4, 5, 5, 6, 6]
+    assert "each on a GPU of its own" in layout.describe()[1]
+    assert "or rollout.workers" in shortfall(layout, [{"GPU": 8, "CPU": 64}])
+
+
 def test_gpu_roles_need_equal_counts():
     with pytest.raises(UserError, match=r"trainer.workers=4, rollout.workers=2"):
         lay_out([GPU_RUN[0], Demand("rollout", 2, 1, True)])

@@ -59,6 +59,32 @@ class Launch:
         self.gate.unlink(missing_ok=True)
 
 
+@pytest.mark.timeout(900)
+def test_pitfall_34_kills_and_a_signal_drop_no_prompt_in_flight(recipe, tmp_path):
+    run, gates = tmp_path / "run", tmp_path / "gates"
+    gates.mkdir()
+    plain = support.train(recipe, "rl.max_steps=10", f"job.output_dir={tmp_path}/plain").output_dir
+    reward = f"{{function: '{support.REWARDS}:gated', args: {{gates: '{gates}'}}}}"
+    arguments = [recipe, f"rl.reward={reward}", "reward.timeout_s=300", "rl.max_steps=10"]
+    arguments += ["rl.save_every=2", "rl.staleness=1", "rollout.placement=separate"]
+    latest = run / "checkpoints" / "latest_checkpoint.txt"
+
+    with Launch(arguments, gates, gate=6) as launch:  # SIGKILL, with a checkpoint behind it
+        launch.until_gate()
+    assert latest.read_text().strip() in ("iter_000002", "iter_000004")
+
+    with Launch(arguments, gates, gate=8) as launch:  # it must not wait for step 8's rewards
+        launch.until_gate()
+        os.killpg(launch.process.pid, signal.SIGTERM)
+        assert launch.process.wait(120) == 0, launch.log.read_text()
+    assert "Stopped after step 7" in (said := launch.log.read_text()) and "Replacing" not in said
+
+    support.train(*arguments)
+    ours, theirs = (support.records(each / "samples.jsonl") for each in (run, plain))
+    assert [(s["step"], s["prompt"]) for s in ours] == [(s["step"], s["prompt"]) for s in theirs]
+    assert max(support.history(run, "train/staleness_max")) == 1
+
+
 @pytest.mark.timeout(1200)
 def test_kills_and_signals_lose_nothing_and_leave_no_process(cluster, recipe, tmp_path):
     run, gates = tmp_path / "run", tmp_path / "gates"

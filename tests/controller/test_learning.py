@@ -62,6 +62,15 @@ def test_quickstart_learns_on_a_cpu_and_transformers_loads_its_export(tmp_path):
     assert accuracy(answers) == pytest.approx(log[-1]["val/reward_mean"], abs=0.02)
 
 
+@pytest.mark.timeout(1200)
+def test_quickstart_learns_from_rows_one_step_stale(tmp_path, device):
+    overrides = [f"model.path={support.REAL_MODEL}", f"job.output_dir={tmp_path}", "rl.staleness=1"]
+    overrides += [f"cluster.device={device}", "rollout.gpu_memory_utilization=0.08"]
+    log = assert_learned(cosmos_ray.train("grpo/quickstart", overrides).output_dir)
+    print("gaps", [round(step["train/logprob_gap_mean"], 3) for step in log[1:]])
+    assert [step["train/staleness_max"] for step in log[1:]] == [0] + [1] * 29
+
+
 @pytest.mark.gpu
 def test_quickstart_learns_through_vllm_which_loads_its_export(tmp_path):
     overrides = [f"model.path={support.REAL_MODEL}", f"job.output_dir={tmp_path}"]

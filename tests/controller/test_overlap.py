@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from cosmos_ray.checkpoint.store import find_checkpoint
+from cosmos_ray.controller.driver import dry_run
 from cosmos_ray.controller.plan import load_recipe
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.engines.transformers import TransformersEngine
@@ -216,4 +217,5 @@ def test_staleness_is_refused_where_it_cannot_work(recipe):
     with pytest.raises(UserError, match=r"Set rl.sampler_ratio_cap"):
         load_recipe(recipe, ["rl.staleness=1", "rl.sampler_ratio_cap=null"])
     with pytest.raises(UserError, match=r"rl.staleness has no effect"):
-        train(recipe, "rl.staleness=1", f"{OWN}:WithoutEngines")
+        engineless = load_recipe(recipe, ["rl.staleness=1", f"{OWN}:WithoutEngines"])
+        dry_run(engineless, Transcriber(), config_only=False)

@@ -8,18 +8,24 @@ import json
 import statistics
 import sys
 
-from grpo import cpu_workload, gpu_workload
+from grpo import gpu_workload
 from harness import report, timed_run
 
 SKIPPED = 2  # the first steps compile, and fill the pipeline
 
 
 def on_cpu():
-    rows, recipe = cpu_workload()
+    rows = [{"prompt": f"What is {n} + {n % 7}?", "answer": str(n + n % 7)} for n in range(64)]
+    recipe = {
+        "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "cluster": {"device": "cpu"},
+        "trainer": {"threads": 1},
+        "rollout": {"threads": 1, "max_tokens": 48},
+        "rl": {"group_size": 4, "batch_per_replica": 8, "reward": "last_number"},
+    }
     # No row is skipped and none stops early, so every step is the same work.
     overrides = ["rl.skip_zero_advantage=false", "rollout.logit_bias={2: -100}"]
-    overrides += ["rl.batch_per_replica=8", "rl.group_size=4", "rollout.max_tokens=24"]
-    return rows, recipe, [*overrides, "trainer.threads=1", "rollout.threads=1"], (6, 8)
+    return rows, recipe, [*overrides, "rl.save_final=false"], (5, 7)
 
 
 def on_gpu():

@@ -1,0 +1,55 @@
+"""Large tensors go from worker to worker. Here this process makes the controller's calls."""
+
+import sys
+
+import pytest
+
+from cosmos_ray.config.simulator import SimulatorSettings
+from cosmos_ray.protocols.batch import Batch, Inline, Row
+from cosmos_ray.protocols.episodes import Order, Sight
+from cosmos_ray.protocols.simulator import Case
+from cosmos_ray.simulators.arena import Arena
+from cosmos_ray.simulators.cases import SIMULATOR, staging_of
+from cosmos_ray.simulators.pilots import GroupPilot
+from tests.light_workers import started
+from tests.support import Transcriber
+from tests.traffic import Traffic
+
+pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+
+@pytest.fixture(scope="module")
+def readers(cluster):
+    with started("Reader", 2) as group:
+        yield group
+
+
+def share_through_here(readers, work):
+    """Of the bytes that the readers read during `work`."""
+    before = sum(readers.call("bytes_read", [()] * 2))
+    with Traffic() as traffic:
+        work()
+        passed = traffic.values + traffic.wire
+    return passed / (sum(readers.call("bytes_read", [()] * 2)) - before)
+
+
+def test_a_simulators_pictures_go_straight_to_the_policy(readers):
+    settings = SimulatorSettings(name="push", workers=1, lanes=2, max_steps=4)
+    orders, pilot = [Order(n, Case(0, n), n) for n in range(2)], GroupPilot(readers)
+    with started(SIMULATOR, 1, staging_of(settings, Sight(side=768))) as simulators:
+        arena = Arena(simulators, settings, Transcriber())
+        assert (
+            share_through_here(readers, lambda: arena.play(orders, pilot, 0, lambda _: None)) < 0.05
+        )
+
+
+def test_sampled_frames_go_straight_to_the_next_role_unless_a_batch_carries_them(readers):
+    rows = tuple(Row(key, key) for key in range(8))
+
+    def pass_on(handle_for):
+        produced = readers.produce("sample", [(range(1, 8, 2),), (range(0, 8, 2),)])
+        batch = Batch(rows, tuple(handle_for(handle) for _, handle in produced))
+        readers.call("read", [(batch,)] * 2)
+
+    assert share_through_here(readers, lambda: pass_on(lambda handle: handle)) < 0.05
+    assert share_through_here(readers, lambda: pass_on(lambda handle: Inline(handle.get()))) > 1

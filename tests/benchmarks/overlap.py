@@ -32,7 +32,7 @@ def on_gpu():
     import workloads
 
     # The engine stays awake, so the trainer must fit beside its share.
-    overrides = ["rollout.gpu_memory_utilization=0.33", "trainer.micro_batch_tokens=8192"]
+    overrides = ["rollout.gpu_memory_utilization=0.22", "trainer.micro_batch_tokens=8192"]
     return workloads.grpo_rows(7), gpu_workload()[1], overrides, (4, 6)
 
 

@@ -118,3 +118,23 @@ def test_a_run_spans_two_nodes_and_outlives_one_and_then_both(
     support.assert_same_weights(shaken, calm)
     assert support.recorded(shaken) == support.recorded(calm)
     assert list(shaken.glob("checkpoints/iter_000040/trainer/__1_0.distcp"))
+
+
+@pytest.mark.timeout(900)
+def test_weights_are_broadcast_to_an_engine_on_another_node(
+    installed, project, tiny_model, tmp_path
+):
+    if os.geteuid():
+        pytest.skip("needs root, for network namespaces")
+    overrides = ["trainer.cpus=1.2", "rollout.cpus=1.2", "rollout.placement=separate"]
+    overrides += ["rl.staleness=1", "rl.max_steps=4", f"model.path={tiny_model}"]
+    overrides += [f"job.output_dir={tmp_path}/run"]
+    dependency = {"py_modules": [str(tmp_path / "weighing-1-py3-none-any.whl")]}
+    with Network() as network:
+        _, on_head = network.add_host()
+        with Cluster({"NO_PROXY": "*"}, installed, HEAD, on_head) as cluster:
+            cluster.start_head(cpus=2)
+            cluster.start_worker("worker", *network.add_host(), cpus=2)
+            with cluster.submit(project, "tiny.yaml", *overrides, **dependency) as job:
+                assert "warning" not in job.ends("succeeded")
+    assert support.history(tmp_path / "run", "train/staleness_max") == [0, 1, 1, 1]

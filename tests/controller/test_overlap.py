@@ -205,6 +205,23 @@ def test_a_bad_row_ahead_waits_for_its_step(recipe, tmp_path, monkeypatch):
     assert find_checkpoint(tmp_path / "run").manifest.rows_seen == 6
 
 
+def test_a_callback_ends_the_run_without_the_steps_ordered_ahead(recipe, tmp_path):
+    (tmp_path / "enough.py").write_text(
+        "class Enough:\n    def on_step(self, event):\n        event.stop('enough')\n"
+    )
+    (tmp_path / "slow.py").write_text(
+        "import time\n\ndef score(completions, trainer_state):\n"
+        "    assert trainer_state.global_step < 6\n"
+        "    time.sleep(0.5 * (trainer_state.global_step > 1))\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    held = support.write_rows(tmp_path / "held.jsonl", [{"prompt": "a+b="}])
+    overrides = [f"rl.callbacks={tmp_path}/enough.py:Enough", f"rl.reward={tmp_path}/slow.py:score"]
+    overrides += [f"rl.validation={{enabled: true, data: {{path: '{held}'}}}}"]
+    result = train(recipe, *overrides, "rl.staleness=8", "rl.max_steps=20")
+    assert result.finished and result.step == 1 and "val/reward_mean" in result.metrics
+
+
 def test_an_error_in_the_collector_ends_the_run_and_its_thread(recipe):
     with pytest.raises(UserError, match="ZeroDivisionError"):
         train(recipe, "rl.staleness=1", f"rl.reward={support.REWARDS}:broken")

@@ -24,7 +24,7 @@ from cosmos_ray.cluster.layout import Slot
 from cosmos_ray.cluster.runtime_env import import_failure
 from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.plugins import load_object, loaded_files, search_in, user_folders
-from cosmos_ray.protocols.batch import Handle, Payload
+from cosmos_ray.protocols.batch import Batch, Handle, Payload
 
 _NO_BARS = {"TQDM_DISABLE": "1"}  # in the driver's log, each redraw would be a line
 # glibc otherwise returns every large tensor to the kernel, and pays page faults to get it back.
@@ -109,13 +109,13 @@ class ActorGroup:
         self._broken = False
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
-        calls = zip(self._actors, arguments, strict=True)
+        calls = zip(self._actors, _packed_once(arguments), strict=True)
         return self._wait(method, [actor.call.remote(method, args) for actor, args in calls])
 
     def produce(self, method: str, arguments: Arguments) -> list[tuple[Any, Handle]]:
         pairs = [
             actor.produce.options(num_returns=2).remote(method, args)
-            for actor, args in zip(self._actors, arguments, strict=True)
+            for actor, args in zip(self._actors, _packed_once(arguments), strict=True)
         ]
         summaries = self._wait(method, [summary for summary, _ in pairs])
         return [
@@ -180,6 +180,7 @@ class ActorGroup:
         self._broken = True  # until every rank has answered
         self.called_at = time.monotonic()
         deadline, pending = self.called_at + self._timeout_s, references
+        rank_of = {reference: rank for rank, reference in enumerate(references)}
         results: dict[int, Any] = {}
         deaths: dict[int, str] = {}
         echoes: dict[int, str] = {}
@@ -187,7 +188,7 @@ class ActorGroup:
             ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
             if not ready:
                 break
-            rank = references.index(ready[0])
+            rank = rank_of[ready[0]]
             who = f"{self._role} rank {rank}, in `{method}`,"
             try:
                 results[rank] = fetch_result(ready[0], who)
@@ -205,7 +206,7 @@ class ActorGroup:
             more = f" Rank {', '.join(map(str, sorted(others)))} failed too." if others else ""
             raise Fault(failed[first] + more, self._role, sorted(failed))
         if pending:
-            raise self._late(method, [references.index(each) for each in pending])
+            raise self._late(method, [rank_of[each] for each in pending])
         self._broken = False
         return [results[rank] for rank in range(len(references))]
 
@@ -216,6 +217,15 @@ class ActorGroup:
             self._role,
             ranks,
         )
+
+
+def _packed_once(arguments: Arguments) -> Sequence[Any]:
+    """A batch that all ranks get grows with their number, so it must not be packed for each."""
+    first = arguments[0]
+    shared = len(arguments) > 1 and all(args is first for args in arguments)
+    if shared and any(isinstance(each, Batch) for each in first):
+        return [ray.put(first)] * len(arguments)  # Ray hands each worker the value
+    return arguments
 
 
 def send_user_classes_whole() -> None:

@@ -87,7 +87,7 @@ class Role:
     def _deal_groups(self, batch: Batch) -> list[Batch]:
         """Whole groups in turn, so that a batch always splits the same way."""
         groups, size = batch.groups(), self.group.size // self.span
-        shares = [batch.with_rows(r for g in groups[at::size] for r in g) for at in range(size)]
+        shares = batch.split([[r for g in groups[at::size] for r in g] for at in range(size)])
         return [share for share in shares for _ in range(self.span)]
 
 

@@ -114,6 +114,15 @@ class Batch:
         """The same data under a changed or smaller index."""
         return replace(self, rows=tuple(rows))
 
+    def split(self, shares: Sequence[Sequence[Row]]) -> list[Batch]:
+        """A batch for each share of the rows, with only the handles that hold some of them."""
+        share_of = {row.id: at for at, rows in enumerate(shares) for row in rows}
+        handles: list[list[Handle]] = [[] for _ in shares]
+        for handle in self.handles:
+            for at in {share_of[key] for key in handle.ids if key in share_of}:
+                handles[at].append(handle)
+        return [Batch(tuple(rows), tuple(own)) for rows, own in zip(shares, handles, strict=True)]
+
     def groups(self) -> list[list[Row]]:
         return group_rows(self.rows)
 

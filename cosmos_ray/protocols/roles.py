@@ -1,8 +1,10 @@
 """The roles that an algorithm asks for, and what it may ask of each."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.generator import FlowRolloutSettings, FlowSampling
@@ -14,7 +16,9 @@ from cosmos_ray.config.simulator import SimulatorSettings
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, TrainerSettings
 from cosmos_ray.protocols.batch import Batch, Fields, Metrics, Row
 from cosmos_ray.protocols.episodes import Episode, Order
-from cosmos_ray.protocols.model import Objective, Probe
+
+if TYPE_CHECKING:  # it imports torch, which each of many reward actors would hold for nothing
+    from cosmos_ray.protocols.model import Objective, Probe
 
 LIVE, EMA, START = "live", "ema", "start"  # sets of trained weights; an algorithm may name more
 GroupFunction = Callable[[Sequence[Row], Sequence[Fields]], Sequence[Row]]
@@ -39,12 +43,12 @@ class TrainerSpec:
     value_lr: float | None = None  # of a value head that trains beside a policy
 
     @classmethod
-    def policy(cls, recipe: Recipe) -> "TrainerSpec":
+    def policy(cls, recipe: Recipe) -> TrainerSpec:
         rl = recipe.rl
         return cls(recipe.model, recipe.trainer, rl.optimizer, rl.adapters, rl.seed)
 
     @classmethod
-    def reference(cls, recipe: Recipe) -> "TrainerSpec":
+    def reference(cls, recipe: Recipe) -> TrainerSpec:
         """The policy as it started. A new adapter changes nothing at first, so it needs none."""
         saved = AdapterSettings(path=recipe.rl.adapters.path)
         return cls(recipe.model, recipe.trainer, adapters=saved)

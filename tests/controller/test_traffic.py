@@ -1,10 +1,13 @@
 """Large tensors go from worker to worker. Here this process makes the controller's calls."""
 
+import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from cosmos_ray.config.simulator import SimulatorSettings
+from cosmos_ray.controller.roles import Role
 from cosmos_ray.protocols.batch import Batch, Inline, Row
 from cosmos_ray.protocols.episodes import Order, Sight
 from cosmos_ray.protocols.simulator import Case
@@ -53,3 +56,19 @@ def test_sampled_frames_go_straight_to_the_next_role_unless_a_batch_carries_them
 
     assert share_through_here(readers, lambda: pass_on(lambda handle: handle)) < 0.05
     assert share_through_here(readers, lambda: pass_on(lambda handle: Inline(handle.get()))) > 1
+
+
+def test_small_rows_are_packed_once_however_many_ranks_get_them(readers):
+    rows = tuple(Row(key, key) for key in range(16))
+    batch = Batch(rows, tuple(Inline({row.id: {"frames": np.zeros(1000)}}) for row in rows))
+    role = Role("readers", readers, None)
+    with Traffic() as whole:
+        role.on_all("read", batch)
+    with Traffic() as dealt:
+        readers.call("idle", [(share,) for share in role._deal_groups(batch)])
+    assert max(whole.values, dealt.values) < 1.2 * 16 * 8000
+
+
+def test_a_reward_actor_needs_no_torch():
+    code = "import sys, cosmos_ray.workers.reward; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

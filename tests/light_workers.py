@@ -7,6 +7,7 @@ import numpy as np
 from cosmos_ray.cluster.layout import Demand, lay_out
 from cosmos_ray.cluster.placement import reserve
 from cosmos_ray.config.sections import ClusterSettings
+from cosmos_ray.protocols.batch import Batch, Inline, Row
 from cosmos_ray.protocols.episodes import Answer, views_of
 
 FRAMES = (4, 512, 512, 3)
@@ -14,6 +15,14 @@ FRAMES = (4, 512, 512, 3)
 
 def frames_of(key):
     return np.full(FRAMES, key, np.uint8)
+
+
+class Decoder:
+    """An encoder, whose odd rows have megabytes of frames."""
+
+    def encode(self, example, key):
+        frames = frames_of(key) if key % 2 else np.full(1, key, np.uint8)
+        return Batch((Row(key, key),), (Inline({key: {"frames": frames}}),))
 
 
 class Reader:

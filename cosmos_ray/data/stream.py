@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from cosmos_ray.data.order import Order
 from cosmos_ray.data.rows import RowSet
 from cosmos_ray.errors import Fault, UserError
-from cosmos_ray.protocols.batch import Batch, Example, Handle
+from cosmos_ray.protocols.batch import Batch, Example, Payload
 from cosmos_ray.protocols.model import Encoder
 from cosmos_ray.protocols.seeds import seed_for
 
 WINDOW_STEPS = 1024  # that Ray Data plans at a time
 AHEAD_BYTES = 2**29  # for each worker, of rows that wait in the object store
-INLINE_BYTES = 2**16  # of a row's latents
+INLINE_BYTES = 2**16  # an example with more stays in the object store, unseen by the controller
+
+Part = tuple[bytes, list[Any]]  # a pickled batch, and the blocks that hold its large payloads
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Stream:
 
     def _loaded(
         self, start: int, steps: int, workers: int, options: dict[str, Any]
-    ) -> Iterator[tuple[dict[str, Any], ...]]:
+    ) -> Iterator[tuple[Part, ...]]:
         """Each step's parts, still pickled."""
         import ray.data
 
@@ -92,14 +94,17 @@ class Stream:
             execution.resource_limits = ray.data.ExecutionResources.for_limits(
                 object_store_memory=AHEAD_BYTES * workers
             )
-            loaded = dataset.map(
+            dataset.context.target_max_block_size = 1  # so each of a loader's rows is a block
+            # By default a loader waits after every two blocks, until Ray Data looks 0.1 s later.
+            dataset.context._max_num_blocks_in_streaming_gen_buffer = None
+            loaded = dataset.flat_map(
                 DataLoader,
                 fn_constructor_args=(replace(self),),  # a copy without this process's encoder
                 max_restarts=0,  # a file that crashes its decoder would be tried for ever
                 compute=ray.data.ActorPoolStrategy(size=workers),
                 **options,
             )
-            parts = _explained(loaded.iter_rows())
+            parts = _explained(_parts_of(loaded))
             yield from zip(*[parts] * len(cuts), strict=True)
 
     def _starts(self, start: int, steps: int) -> range:
@@ -110,38 +115,62 @@ class DataLoader:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
-    def __call__(self, item: dict[str, Any]) -> dict[str, bytes]:
+    def __call__(self, item: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The batch, and then each of its large payloads."""
+        batch: Batch | UserError
+        large: list[bytes] = []
         try:
-            return {"batch": pickle.dumps(self._stream.at(int(item["start"]), int(item["count"])))}
+            batch = self._stream.at(int(item["start"]), int(item["count"]))
+            handles = list(batch.handles)
+            for at, handle in enumerate(handles):
+                if len(payload := pickle.dumps(handle.get())) > INLINE_BYTES:
+                    handles[at] = Loaded(handle.ids)
+                    large.append(payload)
+            batch = replace(batch, handles=tuple(handles))
         except UserError as error:  # it waits for its step, so that the steps before it count
-            return {"batch": pickle.dumps(error)}
+            batch = error
+        yield {"pickled": pickle.dumps(batch), "following": len(large)}
+        yield from ({"pickled": payload, "following": 0} for payload in large)
 
 
-def _explained(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+@dataclass(frozen=True)
+class Loaded:
+    """A handle to one of Ray Data's blocks. Each worker fetches only those of its own rows."""
+
+    ids: frozenset[int]
+    block: Any = None
+
+    def get(self) -> Payload:
+        import ray
+
+        return pickle.loads(ray.get(self.block)["pickled"][0].as_buffer())
+
+
+def _parts_of(dataset: Any) -> Iterator[Part]:
+    import ray
+
+    blocks = (
+        block for bundle in dataset.iter_internal_ref_bundles() for block in bundle.block_refs
+    )
+    for block in blocks:
+        (row,) = ray.get(block).to_pylist()
+        yield row["pickled"], list(islice(blocks, row["following"]))
+
+
+def _explained(parts: Iterable[Part]) -> Iterator[Part]:
     from ray.exceptions import NodeDiedError, OutOfMemoryError, RayActorError
 
     from cosmos_ray.cluster.actors import cause_of_death
 
     try:
-        yield from rows
+        yield from parts
     except (RayActorError, NodeDiedError, OutOfMemoryError) as error:
         raise Fault(f"A data loader died: {cause_of_death(error)}", "data") from None
 
 
-def _unpacked(row: dict[str, Any]) -> Batch:
-    if isinstance(batch := pickle.loads(row["batch"]), UserError):
+def _unpacked(part: Part) -> Batch:
+    if isinstance(batch := pickle.loads(part[0]), UserError):
         raise batch
-    return replace(batch, handles=tuple(map(_stored_if_large, batch.handles)))
-
-
-def _stored_if_large(handle: Handle) -> Handle:
-    """Then each worker fetches only the pixels of its own rows."""
-    import ray
-
-    from cosmos_ray.cluster.actors import Stored
-
-    payload = handle.get()
-    latents = [each.latents for fields in payload.values() for each in fields.get("recordings", ())]
-    large = any("media" in fields for fields in payload.values())
-    large |= sum(each.nbytes for each in latents) > INLINE_BYTES
-    return Stored(handle.ids, ray.put(payload)) if large else handle
+    blocks = iter(part[1])
+    handles = [Loaded(h.ids, next(blocks)) if isinstance(h, Loaded) else h for h in batch.handles]
+    return replace(batch, handles=tuple(handles))

@@ -8,13 +8,15 @@ import pytest
 
 from cosmos_ray.config.simulator import SimulatorSettings
 from cosmos_ray.controller.roles import Role
+from cosmos_ray.data import stream
+from cosmos_ray.data.order import Order as RowOrder
 from cosmos_ray.protocols.batch import Batch, Inline, Row
 from cosmos_ray.protocols.episodes import Order, Sight
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.simulators.arena import Arena
 from cosmos_ray.simulators.cases import SIMULATOR, staging_of
 from cosmos_ray.simulators.pilots import GroupPilot
-from tests.light_workers import started
+from tests.light_workers import Decoder, started
 from tests.support import Transcriber
 from tests.traffic import Traffic
 
@@ -56,6 +58,21 @@ def test_sampled_frames_go_straight_to_the_next_role_unless_a_batch_carries_them
 
     assert share_through_here(readers, lambda: pass_on(lambda handle: handle)) < 0.05
     assert share_through_here(readers, lambda: pass_on(lambda handle: Inline(handle.get()))) > 1
+
+
+def test_decoded_frames_go_straight_from_the_loader_and_outlive_it(readers, monkeypatch):
+    monkeypatch.setattr(stream, "AHEAD_BYTES", 2**22)  # less than a step
+    steps = stream.Stream(None, RowOrder(16, 0, False), 4, Decoder, lambda _, indices: indices)
+    batches = []
+
+    def load_and_read():
+        batches.extend(steps.prefetch(0, 4, workers=1, timeout_s=120, num_cpus=0))
+        for batch in batches:
+            readers.call("read", [(batch,)] * 2)
+
+    assert share_through_here(readers, load_and_read) < 0.05
+    fields = [(k, own) for batch in batches for k, own in batch.fetch(batch.rows).items()]
+    assert [(key, own["frames"].max()) for key, own in fields] == [(n, n) for n in range(16)]
 
 
 def test_small_rows_are_packed_once_however_many_ranks_get_them(readers):

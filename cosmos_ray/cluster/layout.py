@@ -72,6 +72,12 @@ def lay_out(demands: Sequence[Demand]) -> Layout:
     return Layout(bundles, slots, frozenset(d.role for d in demands if d.separate))
 
 
+def by_node(slots: Sequence[Slot], node_of: Mapping[int, str]) -> list[Slot]:
+    """Ray places bundles in any order, but neighbouring ranks exchange the most."""
+    nodes = list(dict.fromkeys(node_of[slot.bundle] for slot in slots))
+    return sorted(slots, key=lambda slot: nodes.index(node_of[slot.bundle]))
+
+
 def _reservable(cpus: float) -> float:
     return round(cpus, 4)  # Ray counts in ten-thousandths
 

@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cosmos_ray.cluster.actors import ActorGroup
-from cosmos_ray.cluster.layout import Layout, shortfall
+from cosmos_ray.cluster.layout import Layout, by_node, shortfall
 from cosmos_ray.cluster.session import EMBEDDED_LABEL
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import ClusterSettings
@@ -78,18 +78,16 @@ class Reservation:
         return None
 
     def new_group(self, role: str, worker_class: str) -> ActorGroup:
-        slots, timeout_s = self.layout.slots[role], self.settings.call_timeout_s
-        spread = bool(self.layout.separate) and len(self._nodes()) > 1
+        node_of = placement_group_table(self.group)["bundles_to_node_id"]
+        slots, timeout_s = by_node(self.layout.slots[role], node_of), self.settings.call_timeout_s
+        # With the controller's, which tidies up after ranks that meet through a file.
+        nodes = {ray.get_runtime_context().get_node_id(), *node_of.values()}
+        spread = bool(self.layout.separate) and len(nodes) > 1
         return ActorGroup(role, worker_class, slots, self.group, timeout_s, spread)
 
     def anywhere(self) -> dict[str, Any]:
         """Options for an actor that reserves nothing itself, and runs on one of these nodes."""
         return {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group)}
-
-    def _nodes(self) -> set[str]:
-        """With the controller's, which tidies up after ranks that meet through a file."""
-        here = ray.get_runtime_context().get_node_id()
-        return {here, *placement_group_table(self.group)["bundles_to_node_id"].values()}
 
 
 @contextmanager

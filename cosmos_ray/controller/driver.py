@@ -15,7 +15,7 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.loop import Loop, RunResult, conclude
-from cosmos_ray.controller.plan import Plan, algorithm_of, layout_for, load_recipe, make_plan
+from cosmos_ray.controller.plan import Plan, layout_for, load_recipe, make_plan
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.start import with_start
 from cosmos_ray.errors import UserError
@@ -69,8 +69,8 @@ def dry_run(
         from cosmos_ray.controller.memory_plan import MemoryPlan  # it imports the models
 
         with _planned(recipe, progress, weights=False) as plan:
-            memory = MemoryPlan(algorithm_of(plan.recipe).roles(), device, plan.longest_row)
-            progress.say("\n".join(memory.describe(gpu_gib or USUAL_GPU_GIB)))
+            memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB)
+            progress.say("\n".join(memory.describe()))
             _show_start(plan, progress)
     progress.say("The recipe is valid." if config_only else "The recipe and its data are valid.")
 

@@ -1,75 +1,104 @@
 """A dry run's account of each rank's memory, and the nearest layout that fits."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from cosmos_ray.config.base import Device
+from cosmos_ray.config.generator import FlowRolloutSettings
+from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.config.training import ParallelSettings, TrainerSettings
+from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.divisible import objection_to
 from cosmos_ray.parallel.memory import Footprint, Inventory
-from cosmos_ray.protocols.roles import EngineSpec, RoleSpec, RolloutSpec, TrainerSpec
+from cosmos_ray.protocols.roles import EngineSpec, TrainerSpec
 
 GIB = 2**30
 USABLE = 0.9  # of a card; the rest is for CUDA, NCCL and the allocator's gaps
 MAX_RANKS, NODE_GPUS, LEAST_TOKENS = 4096, 8, 2048
 
 
-class MemoryPlan:
-    def __init__(self, specs: Mapping[str, RoleSpec], device: Device, longest_row: int) -> None:
-        self._device, self._longest = device, longest_row
-        self._engines = [spec for spec in specs.values() if isinstance(spec, EngineSpec)]
-        self._specs = {name: s for name, s in specs.items() if isinstance(s, TrainerSpec)}
-        self._models, self._inventories = {}, {}
-        for name, spec in self._specs.items():
-            model = self._models[name] = build_model(model_folder(spec.model, weights=False), spec)
-            Tuning(model, spec)
-            self._inventories[name] = Inventory(model, len(spec.copies))
-        self._settings = self._specs["trainer"].settings
+@dataclass(frozen=True)
+class _Engine:
+    weights: float
+    held: float  # vLLM takes its share of the card, whatever its weights
+    shares_card: bool
+    sleeps: bool  # while the trainers compute
+    remedy: str
 
-    def describe(self, card_gib: float) -> list[str]:
+
+class MemoryPlan:
+    def __init__(self, plan: Plan, device: Device, card_gib: float) -> None:
+        self._device, self._card, self._longest = device, card_gib * GIB, plan.longest_row
+        self._settings, specs = plan.recipe.trainer, algorithm_of(plan.recipe).roles()
+        self._models, self._inventories = {}, {}
+        for name, spec in specs.items():
+            if isinstance(spec, TrainerSpec):
+                model = build_model(model_folder(spec.model, weights=False), spec)
+                Tuning(model, spec)
+                self._models[name] = model
+                self._inventories[name] = Inventory(model, len(spec.copies))
+        self._engines = {
+            name: self._engine(spec, overlaps=plan.recipe.staleness > 0)
+            for name, spec in specs.items()
+            if isinstance(spec, EngineSpec)
+        }
+
+    def describe(self) -> list[str]:
         settings = self._settings
-        lines = [f"memory of each rank in GiB, at {self._tokens(settings):,} tokens a pass:"]
+        whole = all(each.anatomy for each in self._inventories.values())
+        scope = f"at {self._tokens(settings):,} tokens a pass" if whole else "without activations"
+        lines = [f"memory of each rank in GiB, {scope}:"]
         for name, stages in self._footprints(settings).items():
             for stage, own in enumerate(stages):
-                parts = [f"{k} {v / GIB:.1f}" for k, v in vars(own).items() if v]
-                parts += ["activations unknown"] * (not own.activations)
+                parts = ", ".join(f"{k} {v / GIB:.1f}" for k, v in vars(own).items() if v)
                 who = f"{name}, stage {stage}" if len(stages) > 1 else name
-                lines.append(f"  {who}: {own.peak / GIB:.1f} ({', '.join(parts)})")
-        if self._device == "cpu":
-            return lines
-        need = self.peak(settings, card_gib) / GIB
-        verdict = f"Each GPU needs about {need:.1f} of its {card_gib:g} GiB."
-        if need <= USABLE * card_gib:
-            return [*lines, verdict]
-        advice = "No layout would help: shorten the rows, or train an adapter."
-        if found := self.suggestion(card_gib):
-            changes = " ".join(_changes(settings, found))
-            advice = f"It would need {self.peak(found, card_gib) / GIB:.1f} with: {changes}"
-        return [*lines, f"warning: {verdict} That may not fit. {advice}"]
+                lines.append(f"  {who}: {own.peak / GIB:.1f} ({parts})")
+        for name, engine in self._engines.items():
+            lines.append(f"  {name}: {engine.held / GIB:.1f} (weights {engine.weights / GIB:.1f})")
+        return lines + self._verdict("about" if whole else "at least") * (self._device == "cuda")
 
-    def peak(self, settings: TrainerSettings, card_gib: float) -> float:
-        """Of the fullest card. Its roles take turns to compute."""
-        stages = zip(*self._footprints(settings).values(), strict=True)
-        return sum(self._engine_bytes(spec, settings, card_gib) for spec in self._engines) + max(
-            sum(own.resident for own in roles) + max(own.peak - own.resident for own in roles)
-            for roles in stages
+    def peak(self, settings: TrainerSettings) -> float:
+        """Of the fullest of the trainers' cards. Roles take turns to compute."""
+        engines = [engine for engine in self._engines.values() if engine.shares_card]
+        turns = [engine.held for engine in engines if engine.sleeps]
+        return sum(engine.held for engine in engines if not engine.sleeps) + max(
+            sum(own.resident for own in roles)
+            + max([*turns, *(own.peak - own.resident for own in roles)])
+            for roles in zip(*self._footprints(settings).values(), strict=True)
         )
 
-    def suggestion(self, card_gib: float) -> TrainerSettings | None:
+    def suggestion(self) -> TrainerSettings | None:
         """With the fewest ranks, and among those the least slowed."""
         workers = self._settings.workers
         while workers <= MAX_RANKS:
             for settings in self._candidates(workers):
-                if self.peak(settings, card_gib) <= USABLE * card_gib * GIB and not any(
+                if self.peak(settings) <= USABLE * self._card and not any(
                     objection_to(model, settings.parallel) for model in self._models.values()
                 ):
                     return settings
             workers *= 2
         return None
+
+    def _verdict(self, how: str) -> list[str]:
+        for name, engine in self._engines.items():
+            if engine.weights > min(engine.held, USABLE * self._card):
+                return [f"warning: the {name}'s weights do not fit its memory. {engine.remedy}."]
+        need = self.peak(self._settings)
+        verdict = f"Each GPU needs {how} {need / GIB:.1f} of its {self._card / GIB:g} GiB."
+        if need <= USABLE * self._card:
+            return [verdict]
+        advice = "No layout of the trainer would help: shorten the rows, or free its cards."
+        if found := self.suggestion():
+            changes = " ".join(_changes(self._settings, found))
+            advice = f"It would need {self.peak(found) / GIB:.1f} with: {changes}"
+        if any(engine.shares_card and not engine.sleeps for engine in self._engines.values()):
+            advice = f"rollout.placement=separate would free the engine's part. {advice}"
+        return [f"warning: {verdict} That may not fit. {advice}"]
 
     def _candidates(self, workers: int) -> Iterator[TrainerSettings]:
         """Each later remedy here is tried only once all earlier ones together have failed."""
@@ -99,14 +128,22 @@ class MemoryPlan:
         return {name: own.footprints(*place) for name, own in self._inventories.items()}
 
     def _tokens(self, settings: TrainerSettings) -> int:
-        return max(settings.token_budget(self._device), self._longest)
+        packs = self._inventories["trainer"].packs_rows
+        return max(settings.token_budget(self._device) * packs, self._longest, 1)
 
-    def _engine_bytes(self, spec: EngineSpec, settings: TrainerSettings, card_gib: float) -> float:
-        """While the trainer computes on its card."""
-        if isinstance(spec, RolloutSpec):
-            return 0
-        size = 2 if settings.precision(self._device) == "bfloat16" else 4
-        return size * sum(p.numel() for p in self._models[spec.source].library.parameters())
+    def _engine(self, spec: EngineSpec, overlaps: bool) -> _Engine:
+        own, library = spec.settings, self._models[spec.source].library
+        size = 2 if self._settings.precision(self._device) == "bfloat16" else 4
+        weights: float = size * sum(p.numel() for p in library.parameters())
+        shares, remedy = own.placement == "shared", "It holds the whole model on one GPU"
+        if isinstance(own, RolloutSettings) and own.engine_on(self._device) == "vllm":
+            remedy = "Raise rollout.tensor_parallel_size or rollout.gpu_memory_utilization"
+            held = own.gpu_memory_utilization * self._card
+            return _Engine(weights / own.tensor_parallel_size, held, shares, not overlaps, remedy)
+        if isinstance(own, FlowRolloutSettings):
+            weights /= 2 if own.offload == "text" else 1
+            remedy += ", or half of it with rollout.offload=text"
+        return _Engine(weights, weights, shares, False, remedy)
 
 
 def _changes(given: TrainerSettings, found: TrainerSettings) -> Iterator[str]:

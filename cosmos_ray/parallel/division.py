@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from cosmos_ray.parallel import sharding
 from cosmos_ray.parallel.divisible import Divisible, Part
 from cosmos_ray.parallel.mesh import Mesh
-from cosmos_ray.parallel.pipeline import run_pipeline
+from cosmos_ray.parallel.pipeline import PASSES_PER_STAGE, run_pipeline
 from cosmos_ray.parallel.tensor import split_block
 from cosmos_ray.protocols.model import MicroBatch, Model
 
@@ -79,9 +79,11 @@ class Division:
                 loss = compute(micro)
                 if torch.is_grad_enabled():
                     loss.backward()
-        elif micros:
-            passes = [partial(compute, micro) for micro in micros]
-            tokens = [model.carried_tokens(*arguments(micro)) for micro in micros]
+            return
+        at_once = PASSES_PER_STAGE * self.mesh.settings.pp
+        for run in (micros[at : at + at_once] for at in range(0, len(micros), at_once)):
+            passes = [partial(compute, micro) for micro in run]
+            tokens = [model.carried_tokens(*arguments(micro)) for micro in run]
             run_pipeline(self.mesh, passes, tokens, model.anatomy.width, self._compute)
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:

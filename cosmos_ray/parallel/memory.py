@@ -8,7 +8,8 @@ from torch import nn
 
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.training import TrainerSettings
-from cosmos_ray.parallel.divisible import Anatomy, Divisible
+from cosmos_ray.parallel.divisible import Divisible
+from cosmos_ray.parallel.pipeline import PASSES_PER_STAGE
 from cosmos_ray.parallel.tensor import split_layers, unsplit_parts
 from cosmos_ray.protocols.model import MAX_LOGITS, Model
 
@@ -48,7 +49,7 @@ class Inventory:
     """The sizes of a model's weights, read once for any number of layouts."""
 
     def __init__(self, model: Model, copies: int) -> None:
-        self._copies = copies
+        self._copies, self.packs_rows = copies, model.packs_rows
         self.anatomy = model.anatomy if isinstance(model, Divisible) else None
         self._blocks = [Counter(_weights_in(block)) for block in model.blocks()]
         inside = {id(p) for block in model.blocks() for p in block.parameters()}
@@ -96,7 +97,7 @@ class Inventory:
             # One block computes while the next arrives, by way of a buffer.
             busiest = max((3 * gathered(block) + reducing(block) for block in blocks), default=0)
             in_use = gathered(self._outer) + busiest
-        passing = _activations(anatomy, settings, device, tokens, stage, self._learns) * size
+        passing = self._activations(settings, device, tokens, stage) * size
         # The weights outside the blocks are reduced last, once the activations are gone.
         closing = reducing(self._outer)
         return Footprint(
@@ -107,34 +108,28 @@ class Inventory:
             activations=passing,
         )
 
-
-def _activations(
-    anatomy: Anatomy | None,
-    settings: TrainerSettings,
-    device: Device,
-    tokens: int,
-    stage: int,
-    learns: bool,
-) -> float:
-    """Values of the compute precision, as the backward pass begins."""
-    if anatomy is None:
-        return 0
-    parallel, compiled = settings.parallel, settings.compile and device == "cuda"
-    own, width = tokens / parallel.cp, anatomy.width
-    queries, keys = (heads * anatomy.head_width for heads in (anatomy.heads, anatomy.key_heads))
-    layer = 4 * width + 3 * (queries + keys + anatomy.inner_width) / parallel.tp
-    if not compiled:  # each norm keeps its input in fp32, and the MLP its activation
-        layer += 4 * width + (2 * (queries + keys) + anatomy.inner_width) / parallel.tp
-    layers = len(anatomy.layers_of(stage, parallel.pp))
-    under_way = parallel.pp - stage  # passes that await their backward one
-    if not learns:
-        kept = 0.0
-    elif settings.activation_checkpointing:
-        kept = under_way * layers * width + layer
-    else:
-        kept = under_way * layers * layer
-    logits = min(own * anatomy.vocabulary, MAX_LOGITS[device]) * (2 if compiled else 5)
-    return own * kept + max(own * layer, logits * (stage == parallel.pp - 1))
+    def _activations(
+        self, settings: TrainerSettings, device: Device, tokens: int, stage: int
+    ) -> float:
+        """Values of the compute precision, as the backward pass begins."""
+        if (anatomy := self.anatomy) is None:
+            return 0
+        parallel = settings.parallel
+        compiled = settings.compile and device == "cuda" and self.packs_rows
+        own, width, inner = tokens / parallel.cp, anatomy.width, anatomy.inner_width
+        heads = (anatomy.heads + anatomy.key_heads) * anatomy.head_width
+        layer = 4 * width + 3 * (heads + inner) / parallel.tp
+        if not compiled:  # each norm keeps its input in fp32, and the MLP its activation
+            layer += 4 * width + (2 * heads + inner) / parallel.tp
+        # Of all the passes that await their backward one.
+        layers = (parallel.pp - stage) * len(anatomy.layers_of(stage, parallel.pp))
+        kept = layers * width + layer if settings.activation_checkpointing else layers * layer
+        neighbours = (stage > 0) + (stage < parallel.pp - 1)
+        buffers = neighbours * PASSES_PER_STAGE * parallel.pp * width
+        logits = own * anatomy.vocabulary * (stage == parallel.pp - 1)
+        logits = min(logits, MAX_LOGITS[device]) if self.packs_rows else logits
+        passing = max(own * layer, logits * (2 if compiled else 5))
+        return own * (kept * self._learns + buffers) + passing
 
 
 def _weight(parameter: nn.Parameter, split: bool = False, repeated: bool = False) -> _Weight:

@@ -4,7 +4,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from cosmos_ray.config.training import ParallelSettings
 from cosmos_ray.parallel.context import ALONE, Context
-from cosmos_ray.parallel.world import World
+from cosmos_ray.parallel.world import COLLECTIVE_TIMEOUT, World
 
 
 class Mesh:
@@ -35,4 +35,7 @@ class Mesh:
     def _grid(self, always: str, **sizes: int) -> DeviceMesh:
         axes = {name: size for name, size in sizes.items() if size > 1 or name == always}
         device = self.world.device.type
-        return init_device_mesh(device, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        grid = init_device_mesh(device, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        for group in grid.get_all_groups() if len(axes) > 1 else ():
+            group.set_timeout(COLLECTIVE_TIMEOUT)
+        return grid

@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.parallel.mesh import Mesh
 
+PASSES_PER_STAGE = 8  # in one schedule, which keeps a buffer for each pass to its end
 # From the states of the stage before, if there is one, to its own; on the last, to the loss.
 Pass = Callable[[Tensor | None], Tensor]
 

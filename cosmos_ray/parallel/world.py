@@ -14,7 +14,7 @@ from cosmos_ray.config.base import Device
 from cosmos_ray.errors import UserError
 
 # The controller's deadline comes first, and names the rank.
-_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ class World:
                 store=self.meet(rendezvous),
                 rank=self.rank,
                 world_size=self.size,
-                timeout=_COLLECTIVE_TIMEOUT,
+                timeout=COLLECTIVE_TIMEOUT,
             )
         # Saving runs beside training, so its collectives need a group of their own.
-        self.storage_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        self.storage_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 def _interface_with(address: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -63,8 +63,8 @@ class TokenQuery:
     top_ids: Tensor | None = None  # or about these, [tokens, K]
 
 
-@dataclass(frozen=True)
-class TokenScores:
+# A model's outputs are tuples, since FSDP finds no tensor in a dataclass to hook its reduction to.
+class TokenScores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor | None = None
     top_ids: Tensor | None = None
@@ -79,8 +79,7 @@ class ValueQuery:
     """Asks a critic what the text is worth before and after each own token."""
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(NamedTuple):
     before: Tensor
     after: Tensor
 

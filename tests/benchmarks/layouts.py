@@ -20,6 +20,7 @@ from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings, TrainerSettings
 from cosmos_ray.parallel import sharding
 from cosmos_ray.parallel.memory import Inventory
+from cosmos_ray.parallel.pipeline import PASSES_PER_STAGE
 from cosmos_ray.protocols.batch import Batch, Inline, Row
 from cosmos_ray.protocols.flow import Recording
 from cosmos_ray.protocols.roles import TrainerSpec
@@ -87,7 +88,9 @@ def measure(name):
     worker.equip()
     worker.optimizer._complete = lambda gradients: 1.0  # so that no update is skipped
 
-    passes = settings.parallel.pp * (1 if kind == "generator" else 2)
+    passes = 1 if kind == "generator" else 2
+    if settings.parallel.pp > 1:
+        passes = PASSES_PER_STAGE * settings.parallel.pp
     lanes, tokens = worker.division.mesh.lanes, settings.token_budget(DEVICE)
     if kind == "generator":
         batch, tokens = clips(passes * lanes, VIDEO_480 if rank else VIDEO_720)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from cosmos_ray.cluster.layout import Demand, lay_out, shortfall
+from cosmos_ray.cluster.layout import Demand, by_node, lay_out, shortfall
 from cosmos_ray.errors import UserError
 
 GPU_RUN = [
@@ -62,3 +62,9 @@ assert not torch.cuda.is_initialized() and "vllm" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and int(done.stdout) > 50, done.stderr
+
+
+def test_ranks_are_numbered_node_by_node_and_alike_in_roles_that_share_cards():
+    layout = lay_out([Demand("trainer", 4, 0.2, True), Demand("rollout", 4, 0.1, True)])
+    for slots in layout.slots.values():
+        assert [slot.bundle for slot in by_node(slots, dict(enumerate("baba")))] == [0, 2, 1, 3]

@@ -51,6 +51,7 @@ def lone_rank(spec, rank, device="cpu"):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     new_group = dist.new_group
     dist.new_group = lambda *args, backend=None, **kwargs: new_group(*args, **kwargs)  # no gloo
+    dist.ProcessGroup.set_timeout = lambda *_: None  # it has none
     worker = TrainerWorker(Member(rank, size, size), spec, device, max_steps=100)
     worker.divide(Rendezvous())
     return worker

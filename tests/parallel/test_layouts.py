@@ -171,6 +171,16 @@ def test_a_stage_may_have_nothing_to_train(ranks, cases, name, trained, rank, la
     assert_learns_alike(ranks, replace(cases(name), spec=spec), *(LAYOUTS | MIXED)[layout])
 
 
+def test_weights_after_the_last_block_train_alone(ranks, cases):
+    spec = replace(cases("qwen3").spec, optimizer=OptimizerSettings(train_keys=["model.norm"]))
+    assert_learns_alike(ranks, replace(cases("qwen3"), spec=spec), 2, {})
+
+
+def test_a_pipeline_takes_more_passes_than_one_schedule_holds(ranks, cases):
+    case = replace(cases("qwen3"), batch=support.random_batch([[20]] * 2 * 17))
+    assert_learns_alike(ranks, case, *MIXED["pp+replicas"])
+
+
 def test_each_rank_holds_only_its_share(ranks, cases):
     def held(member, meeting, case, layout):
         named = case.trainer(member, meeting, layout).model.library.named_parameters()
@@ -229,7 +239,7 @@ def test_a_checkpoint_continues_under_another_layout(
     assert np.max([(start[name] - expected[0][name]).abs().max() for name in start]) > 1e-3
 
 
-def test_offloaded_moments_give_the_same_bits(cases, device, monkeypatch):
+def test_offloaded_moments_give_the_same_bits(cases, device, monkeypatch, tmp_path):
     monkeypatch.setattr("cosmos_ray.workers.optimizer.STREAMED_BYTES", 100_000)
     case = replace(cases("qwen3"), device=device)
     kept, offloaded = (case.trainer(*ONE, {"optimizer_offload": away}) for away in (False, True))
@@ -238,6 +248,10 @@ def test_offloaded_moments_give_the_same_bits(cases, device, monkeypatch):
         for ours, theirs in zip(*(w.model.parameters() for w in (offloaded, kept)), strict=True):
             ours.grad = theirs.grad.clone()
         kept.step(step), offloaded.step(step)
+        if step == 1:
+            offloaded.save(tmp_path)
+            offloaded.saved(wait=True)
+            (offloaded := case.trainer(*ONE, {"optimizer_offload": True})).restore(tmp_path)
     torch.testing.assert_close(sent_weights(offloaded), sent_weights(kept), atol=0, rtol=0)
     moments = [local(t) for name, t in offloaded.optimizer.state().items() if "exp_avg" in name]
     assert all(each.device.type == "cpu" and each.any() for each in moments)

@@ -115,3 +115,22 @@ def test_dora_and_a_teacher_that_cannot_be_split_are_refused(tmp_path, tiny_mode
     assert "DoRA" in dry_run(capsys, *words, "rl.adapters={rank: 2, dora: true}", code=2)
     teacher = support.write_model(tmp_path / "teacher", num_key_value_heads=1)
     assert "does not suit the teacher" in dry_run(capsys, *words, f"teacher.path={teacher}", code=2)
+    by_text = ["teacher.signal_mode=dpca", "rl.distillation_mode=advantage", "rl.top_k=32"]
+    assert "by text" in dry_run(capsys, *words[:2], "trainer.parallel.pp=2", *by_text, code=2)
+
+
+def test_an_engine_counts_for_what_it_holds_and_when(tmp_path, capsys):
+    folder = support.write_model(tmp_path / "model")
+    shapes.language_model(folder, **shapes.SUPER, max_position_embeddings=4096)
+    words = [support.write_recipe(tmp_path, folder), "cluster.device=cuda", "trainer.workers=64"]
+    words += ["trainer.activation_checkpointing=true", "--gpu-memory-gib", 80]
+
+    def need(*more):
+        return float(re.search(r"needs about ([\d.]+)", dry_run(capsys, *more))[1])
+
+    assert "do not fit its memory. Raise rollout.tensor_parallel_size" in dry_run(capsys, *words)
+    split = [*words[:-2], "rollout.tensor_parallel_size=8", "rollout.gpu_memory_utilization=0.5"]
+    split += words[-2:]
+    alone = need(split[0], "rollout.placement=separate", *split[1:])
+    assert need(split[0], "rl.staleness=1", *split[1:]) == pytest.approx(alone + 40)
+    assert need(*split) == pytest.approx(122 * 3 / 64 + 40, abs=0.1)  # the engine's turn

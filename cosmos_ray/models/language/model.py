@@ -200,7 +200,7 @@ class LanguageModel(nn.Module, Divisible):
         top_ids = None if query.top_ids is None else context.part(query.top_ids)
         own = context.part(outputs), context.part(targets), top_ids
         scores = score_in_chunks(*own, head, wanted, self._scorer)
-        made = {name: each for name, each in vars(scores).items() if each is not None}
+        made = {name: each for name, each in scores._asdict().items() if each is not None}
         return TokenScores(**{n: context.joined(each, len(targets)) for n, each in made.items()})
 
     def _involve_vision(self, _: nn.Module, args: Any, embeddings: Tensor) -> Tensor:

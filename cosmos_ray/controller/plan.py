@@ -16,6 +16,7 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.validate import validate
 from cosmos_ray.controller import policy, robot
 from cosmos_ray.controller.callbacks import Callbacks, signature_of
+from cosmos_ray.controller.engine_check import check_engine_settings
 from cosmos_ray.controller.model_check import (
     check_codecs,
     check_reach,
@@ -103,6 +104,7 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
     specs = algorithm.roles()
     Callbacks(recipe, algorithm.goal)
     check_reach(recipe, check_roles(specs, None if weights else progress), progress)
+    check_engine_settings(recipe, specs)
     check = RowCheck(recipe, specs)
     if isinstance(recipe, EpisodeRecipe):
         data = policy.load_cases(recipe, spool)

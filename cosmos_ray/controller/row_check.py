@@ -5,7 +5,6 @@ from functools import partial
 
 from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.config.sections import Recipe
-from cosmos_ray.controller.engine_check import check_engine_settings
 from cosmos_ray.controller.model_check import blind_roles
 from cosmos_ray.data.cases import CaseEncoder
 from cosmos_ray.errors import UserError
@@ -26,7 +25,6 @@ def encoder_of(recipe: Recipe, specs: Mapping[str, RoleSpec]) -> Callable[..., E
 
 class RowCheck:
     def __init__(self, recipe: Recipe, specs: Mapping[str, RoleSpec]) -> None:
-        check_engine_settings(recipe, specs)
         scoring = [spec for spec in specs.values() if isinstance(spec, RewardSpec)]
         frames = getattr(recipe.data, "num_frames", None) or 1
         self._rewards = [(RewardFunction(t), frames * s.pictures) for s in scoring for t in s.terms]

@@ -181,7 +181,8 @@ class Team:
         elif isinstance(role, EngineRole):
             version = self._version
             if self.collector.is_current():  # it goes on with the version that the engines hold
-                version = role.held[0] if role.held else version
+                if role.held and role in self._collecting_with:
+                    version = role.held[0]
                 self._collecting_with[role] = role.wanted
             if role.held != (version, role.wanted):
                 self.collector.in_loop(partial(self._sync, role))

@@ -120,6 +120,7 @@ class VllmEngine:
 
     def end_sync(self) -> None:
         require_complete(self._missing)
+        torch.cuda.empty_cache()  # of buckets received, since the cache is allocated outside it
         self._llm.wake_up(["kv_cache"])
         self._asleep, self._syncs = False, self._syncs + 1
 

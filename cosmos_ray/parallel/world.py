@@ -76,8 +76,8 @@ class World:
     def join(self, rendezvous: Rendezvous) -> None:
         if self.size == 1 or rendezvous.file is not None:
             for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface_with("127.0.0.1"))
-        elif interface := _interface_with(self._address):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with("127.0.0.1"))
+        elif interface := interface_with(self._address):
             # Gloo would go by the host's name, which other nodes may be unable to reach.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if not dist.is_initialized():  # in-process roles of one rank share a group
@@ -92,6 +92,6 @@ class World:
         self.storage_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
-def _interface_with(address: str) -> str:
+def interface_with(address: str) -> str:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if any(a.address == address for a in own)), "")

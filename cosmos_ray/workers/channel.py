@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cosmos_ray.cluster.group import Member
-from cosmos_ray.parallel.world import Rendezvous, World, _interface_with
+from cosmos_ray.parallel.world import Rendezvous, World, interface_with
 from cosmos_ray.processes import environment
 
 
@@ -29,18 +29,20 @@ class Invitation:
     timeout_s: float
 
 
-def face_other_nodes(member: Member) -> None:
-    """Before any process group: a role on one node would keep its whole process to loopback."""
-    if member.spread:
+def prepare_process(member: Member) -> None:
+    """Before any process group, since the first one fixes these for the whole process."""
+    # After any group's error, torch's monitor would end the process some minutes later.
+    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+    if member.spread:  # a role on one node would keep to loopback
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "^docker,lo")  # NCCL's own choice
-        if interface := _interface_with(member.address):
+        if interface := interface_with(member.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 class Channel:
     def __init__(self, world: World, invitation: Invitation) -> None:
         for library in ("GLOO", "NCCL") if invitation.rendezvous.file else ():
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface_with("127.0.0.1"))
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with("127.0.0.1"))
         self._world, self._store = world, world.meet(invitation.rendezvous)
         self._timeout = timedelta(seconds=invitation.timeout_s)
         self._nccl = self._new_nccl() if invitation.backend == "nccl" else None
@@ -68,7 +70,8 @@ class Channel:
     def _new_nccl(self) -> Any:
         """It connects at its first call."""
         options = dist.ProcessGroupNCCL.Options()
-        options.config.blocking = 0  # so that `abort` can also cut the connecting short
+        options.config.blocking = 0  # so that `abort` can cut a call short
+        options._timeout = self._timeout
         # By default, torch's watchdog ends the process when a peer fails.
         with environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}):
             return dist.ProcessGroupNCCL(self._store, self._world.rank, self._world.size, options)

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from cosmos_ray.budget import runs_within
 from cosmos_ray.cluster.group import Member
-from cosmos_ray.workers.channel import Channel, face_other_nodes
+from cosmos_ray.workers.channel import Channel, prepare_process
 
 BUCKET_BYTES = 2**30
 Shapes = dict[str, tuple[int, ...]]
@@ -53,7 +53,8 @@ class Party:
     def __init__(self, member: Member, device: torch.device) -> None:
         self._member, self._device = member, device
         self._channels: dict[str, Channel] = {}  # by the name of the engines' role
-        face_other_nodes(member)
+        self._all_threads = torch.get_num_threads()
+        prepare_process(member)
 
     def channel_outcome(self, name: str, wait_s: float) -> bool | str:
         return name not in self._channels or self._channels[name].outcome(wait_s)
@@ -64,7 +65,7 @@ class Party:
 
     def halve_threads(self) -> None:
         """Leave half of the cores to the other end, which computes at the same time."""
-        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
+        torch.set_num_threads(max(self._all_threads // 2, 1))
 
 
 class WeightSender:

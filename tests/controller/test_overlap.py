@@ -72,7 +72,7 @@ def test_validation_has_the_current_weights_and_changes_no_training(
     support.assert_same_weights(plain, validated)
 
 
-def test_it_learns_and_no_engine_sleeps(recipe, monkeypatch):
+def test_it_learns_and_no_engine_is_put_to_sleep_for_the_trainer(recipe, monkeypatch):
     monkeypatch.delattr(RolloutWorker, "sleep")
     run = train(recipe, "rl.staleness=1", "rl.max_steps=30", "rl.batch_per_replica=16").output_dir
     rewards = history(run, "train/reward_mean")

@@ -1,5 +1,8 @@
 """Batches on Ray Data's actors, some of which die."""
 
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -152,3 +155,35 @@ def test_both_towers_take_the_gpu_in_turn(tmp_path, cosmos3, capsys):
     said = capsys.readouterr().out
     assert "reasoner: 1 replica on cuda" in said and "GPU memory: about" in said
     assert [result_in(tmp_path / name)["status"] for name in ("asking", "video")] == ["success"] * 2
+
+
+def with_two_gpus(folder, words, **variables):
+    """Ray is told that there are two."""
+    variables |= {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "COSMOS_RAY_GPU_BACKEND": "gloo"}
+    words = ["generate", *words, "-o", str(folder), "--device", "cuda", "--debug"]
+    done = subprocess.run(
+        [sys.executable, "-m", "cosmos_ray", *words],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test goes further")
+def test_a_replica_of_two_gpus_is_placed(tmp_path, cosmos3):
+    said = with_two_gpus(tmp_path, command(tmp_path, cosmos3("nano"), ["first"]))
+    assert "of 2 ranks" in said and "torch cannot use it" in said
+
+
+@pytest.mark.gpu
+def test_a_spare_gpu_joins_the_replica_and_the_sample_stays(tmp_path, cosmos3):
+    words = [*command(tmp_path, cosmos3("nano"), ["first"]), "--dtype", "float32"]
+    words += ["--no-use-torch-compile"]
+    said = with_two_gpus(tmp_path / "two", words, CUDA_VISIBLE_DEVICES="0,0")
+    assert "of 2 ranks" in said and result_in(tmp_path / "two/first")["status"] == "success", said
+    assert main(["generate", *words, "-o", str(tmp_path / "one"), "--debug"]) == 0
+    latents = [load_file(next((tmp_path / each).rglob("*.safetensors"))) for each in ("one", "two")]
+    torch.testing.assert_close(*latents, atol=1e-3, rtol=0)

@@ -168,7 +168,9 @@ class _Round:
         """All of a new replica's places or none, so that two never wait for each other's."""
         if self._closed:
             return {}
-        bundles = [{self._resource: 1.0}] * self._shift.layout.ranks
+        # Ray Data gives its actor a CPU, also beside a GPU.
+        bundles = [{"CPU": 1.0, self._resource: 1.0}]
+        bundles += [{self._resource: 1.0}] * (self._shift.layout.ranks - 1)
         self._groups.append(group := placement_group(bundles, strategy="PACK"))
         return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
 

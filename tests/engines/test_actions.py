@@ -5,6 +5,7 @@ import torch
 from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionCondition
 from PIL import Image
 
+from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.policy import Cosmos3PolicySettings, PolicySettings, PolicyTrainer
 from cosmos_ray.config.robot import PolicyOverrides
 from cosmos_ray.engines.actions import ActionSampler
@@ -22,7 +23,7 @@ PROMPTS = ("Lift it.", "Put the other one down, slowly.", "Go.")
 
 def model_of(source, **rules):
     spec = TrainerSpec(source, PolicyTrainer(), value_head=True, robot=PolicyOverrides(**rules))
-    return Follower(spec, CPU, CPU).model
+    return Follower(Member(), spec, CPU, CPU).model
 
 
 def small(**rules):

@@ -69,6 +69,7 @@ def dry_run(capsys, *words, code=0):
     return "".join(capsys.readouterr())
 
 
+@pytest.mark.runs
 def test_the_layout_that_it_suggests_fits(tmp_path, capsys):
     folder = support.write_model(tmp_path / "model")
     shapes.language_model(folder, **shapes.SUPER, max_position_embeddings=4096)
@@ -119,6 +120,7 @@ def test_dora_and_a_teacher_that_cannot_be_split_are_refused(tmp_path, tiny_mode
     assert "by text" in dry_run(capsys, *words[:2], "trainer.parallel.pp=2", *by_text, code=2)
 
 
+@pytest.mark.runs
 def test_an_engine_counts_for_what_it_holds_and_when(tmp_path, capsys):
     folder = support.write_model(tmp_path / "model")
     shapes.language_model(folder, **shapes.SUPER, max_position_embeddings=4096)

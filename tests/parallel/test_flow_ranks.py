@@ -8,7 +8,7 @@ from cosmos_ray.protocols.roles import LIVE
 from tests import support, world
 from tests.support import gradients_of, in_actors
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 OVERRIDES = [
     "rl.ema.enabled=true",
     "rl.old.update_every=2",
@@ -28,7 +28,6 @@ def started(cluster, recipe):
         yield team_and_algorithm
 
 
-@pytest.mark.slow
 def test_with_lora_and_action_layers_a_rank_without_actions_keeps_step(cluster, recipe):
     overrides = ["rl.adapters.rank=2", "rl.optimizer.train_keys=action_proj"]
     batch = world.latent_batch(["action"])

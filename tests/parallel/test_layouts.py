@@ -114,8 +114,14 @@ def assert_learns_alike(ranks, case, size, layout, tolerance=1e-5):
         )
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_vl", "nano"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=[pytest.mark.slow] * (name != "qwen3" and size == 2))
+        for name in ("qwen3", "qwen3_vl", "nano")
+        for layout, (size, _) in LAYOUTS.items()
+    ],
+)
 def test_the_loss_and_the_gradients_are_one_ranks(ranks, cases, name, layout):
     assert_learns_alike(ranks, cases(name), *LAYOUTS[layout])
 
@@ -216,8 +222,14 @@ def test_probes_give_one_ranks_fields(ranks, cases, critic):
 @pytest.mark.parametrize(
     ("name", "changes", "first", "second"),
     [
-        ("qwen3", {}, (4, {"tp": 2}), (4, {"pp": 2, "optimizer_offload": True})),
-        ("qwen3_vl", {"adapters": AdapterSettings(rank=3)}, MIXED["tp+pp"], LAYOUTS["cp"]),
+        pytest.param("qwen3", {}, LAYOUTS["tp+fsdp"], LAYOUTS["pp+fsdp"], marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_vl",
+            {"adapters": AdapterSettings(rank=3)},
+            MIXED["tp+pp"],
+            LAYOUTS["cp"],
+            marks=pytest.mark.slow,
+        ),
         ("nano", {"copies": (EMA,)}, MIXED["cp+pp"], LAYOUTS["tp+fsdp"]),
     ],
 )

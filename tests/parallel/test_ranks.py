@@ -111,7 +111,10 @@ def test_two_ranks_update_as_one_and_both_engines_receive_all_of_it(team, folder
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize("adapters", ["{}", "{rank: 3, dora: true, targets: [qkv, proj]}"])
+@pytest.mark.parametrize(
+    "adapters",
+    ["{}", pytest.param("{rank: 3, dora: true, targets: [qkv, proj]}", marks=pytest.mark.slow)],
+)
 def test_pitfall_25_a_rank_without_pictures_keeps_step(cluster, vlm, tmp_path, adapters):
     chats = vision.chats(tmp_path)
     rows = [{"messages": chats[0]}, {"messages": chats[4]}]

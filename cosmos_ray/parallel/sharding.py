@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from cosmos_ray.parallel.mesh import Mesh
 from cosmos_ray.parallel.tensor import unsplit_parts
-from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.model import Model
 
 
@@ -85,11 +84,11 @@ def freeze_as(library: nn.Module, dtype: torch.dtype) -> None:
 @torch.no_grad()
 def load_shards(
     library: nn.Module,
-    world: World,
+    device: torch.device,
     read: Callable[[str, slice], Tensor],
     absent: Set[str] = frozenset(),
 ) -> None:
-    allocate(library, world.device, absent)
+    allocate(library, device, absent)
     for name, tensor in weights_of(library).items():
         if name not in absent and (mine := local(tensor)).numel():
             rows, *others = _place_of(tensor)

@@ -75,8 +75,7 @@ class World:
 
     def join(self, rendezvous: Rendezvous) -> None:
         if self.size == 1 or rendezvous.file is not None:
-            for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with("127.0.0.1"))
+            keep_to_loopback()
         elif interface := interface_with(self._address):
             # Gloo would go by the host's name, which other nodes may be unable to reach.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -90,6 +89,11 @@ class World:
             )
         # Saving runs beside training, so its collectives need a group of their own.
         self.storage_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+
+def keep_to_loopback() -> None:
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with("127.0.0.1"))
 
 
 def interface_with(address: str) -> str:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cosmos_ray.cluster.group import Member
-from cosmos_ray.parallel.world import Rendezvous, World, interface_with
+from cosmos_ray.parallel.world import Rendezvous, World, interface_with, keep_to_loopback
 from cosmos_ray.processes import environment
 
 
@@ -41,8 +41,8 @@ def prepare_process(member: Member) -> None:
 
 class Channel:
     def __init__(self, world: World, invitation: Invitation) -> None:
-        for library in ("GLOO", "NCCL") if invitation.rendezvous.file else ():
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with("127.0.0.1"))
+        if invitation.rendezvous.file:
+            keep_to_loopback()
         self._world, self._store = world, world.meet(invitation.rendezvous)
         self._timeout = timedelta(seconds=invitation.timeout_s)
         self._nccl = self._new_nccl() if invitation.backend == "nccl" else None

@@ -11,7 +11,6 @@ from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.sharding import freeze_as, load_shards
-from cosmos_ray.parallel.world import World
 from cosmos_ray.protocols.roles import TrainerSpec
 from cosmos_ray.workers.receiver import Receiver
 
@@ -26,7 +25,7 @@ class Follower(Receiver):
         tuning, self.library = Tuning(self.model, source), self.model.library
         dtype = getattr(torch, source.settings.precision(device.type))  # type: ignore[arg-type]
         freeze_as(self.library, dtype)
-        load_shards(self.library, World(0, 1, home), tuning.initial)
+        load_shards(self.library, home, tuning.initial)
         self._trained, self._missing = set(tuning.rates), set(tuning.rates)
         self._version = 0
 

@@ -70,7 +70,7 @@ class TrainerWorker(Publisher):
         """Read this rank's share of the starting weights."""
         self.divide(rendezvous)
         absent = self.division.absent
-        sharding.load_shards(self.model.library, self._world, self._tuning.initial, absent)
+        sharding.load_shards(self.model.library, self._device, self._tuning.initial, absent)
         if self._spec.optimizer:
             self.equip()
             if self._compiling:  # now, while the engines are starting

@@ -15,7 +15,6 @@ from cosmos_ray.models.cosmos3.lora import add_adapter
 from cosmos_ray.models.cosmos3.towers import Block
 from cosmos_ray.models.stored import StoredWeights
 from cosmos_ray.parallel.sharding import load_shards
-from cosmos_ray.parallel.world import World
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,7 @@ class Gathering(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         for module in (*blocks, self):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        among = World(mesh.get_local_rank(), mesh.size(), device)
-        load_shards(share.library.layers, among, lambda name, _: share.rows.pop(name))
+        load_shards(share.library.layers, device, lambda name, _: share.rows.pop(name))
         share.rows.clear()
 
     def forward(self, work: Callable[[], Any]) -> Any:

@@ -15,7 +15,6 @@ from cosmos_ray.models.policies import FAMILIES
 from cosmos_ray.models.policies.base import FlowPolicy, Inputs
 from cosmos_ray.models.policies.weights import PolicyWeights
 from cosmos_ray.parallel.sharding import freeze_as, load_shards
-from cosmos_ray.parallel.world import World
 from cosmos_ray.plugins import load_object
 
 
@@ -42,7 +41,7 @@ def load_policy(
     family = empty_policy(folder, rules)
     family.device, family.dtype = device, dtype
     freeze_as(family.library, dtype)
-    load_shards(family.library, World(0, 1, device), PolicyWeights(family).read)
+    load_shards(family.library, device, PolicyWeights(family).read)
     return family
 
 

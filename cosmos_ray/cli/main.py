@@ -17,6 +17,8 @@ from cosmos_ray.cli import (
     serve,
     suite,
     train,
+    tune,
+    tune_prompt,
     upsample,
 )
 from cosmos_ray.errors import RunError, UserError
@@ -26,6 +28,8 @@ COMMANDS = {
     "generate": generate,
     "serve": serve,
     "eval": eval,
+    "tune": tune,
+    "tune-prompt": tune_prompt,
     "record": record,
     "recipes": recipes,
     "export": export,
@@ -53,7 +57,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         command.add_arguments(own)
     arguments, rest = parser.parse_known_args(_with_hyphens(argv))
     rest = [word for word in rest if word != "--"]  # Cosmos-Framework's overrides follow one
-    if arguments.command == "train" and not any(word.startswith("-") for word in rest):
+    if "overrides" in arguments and not any(word.startswith("-") for word in rest):
         arguments.overrides += rest  # those that came after a flag
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

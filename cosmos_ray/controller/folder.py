@@ -69,7 +69,7 @@ def occupy(plan: Plan, progress: Progress) -> Iterator[Plan]:
             plan.resume.verify()
         shutil.rmtree(scratch, ignore_errors=True)
         CheckpointStore(folder).discard_unfinished()  # which may be what filled the disk
-        write_atomically(folder / RESOLVED, _as_yaml(plan.recipe))
+        write_atomically(folder / RESOLVED, as_yaml(plan.recipe))
         plan.desk.mkdir(parents=True, exist_ok=True)
         try:
             yield replace(plan, data=plan.data.move_to(rows), resume=own or plan.resume, lease=held)
@@ -91,7 +91,7 @@ def export_final(plan: Plan, step: int, progress: Progress) -> None:
         progress.say(f"exported {target}{export(final, target)}")
 
 
-def _as_yaml(recipe: Recipe) -> str:
+def as_yaml(recipe: Recipe) -> str:
     """A recipe in its own right: `${` in a user's text is escaped, so that it stays text."""
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     if unpacked := workdir.root():  # the next job will have it elsewhere
@@ -99,14 +99,19 @@ def _as_yaml(recipe: Recipe) -> str:
     return text.replace("${", "\\${")
 
 
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """By dotted key, as they are recorded, without those that say where a run happens."""
+    recorded = _flatten(yaml.safe_load(as_yaml(recipe)))
+    return {key: value for key, value in recorded if not key.startswith(_INCIDENTAL)}
+
+
 def _changed_keys(plan: Plan) -> list[str]:
     try:
         before = dict(_flatten(yaml.safe_load((plan.folder / RESOLVED).read_bytes())))
     except yaml.YAMLError as error:
         raise UserError(f"{plan.folder / RESOLVED} is damaged: {error}") from None
-    now = _flatten(yaml.safe_load(_as_yaml(plan.recipe)))
-    changed = [key for key, value in now if before.get(key, value) != value]
-    return [k for k in changed if not k.startswith(_INCIDENTAL) and not k.endswith(_PLACES)]
+    now = settings_of(plan.recipe).items()
+    return [k for k, value in now if before.get(k, value) != value and not k.endswith(_PLACES)]
 
 
 def _flatten(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:

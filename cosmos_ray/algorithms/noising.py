@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cosmos_ray.config.generator import NoiseSettings
 from cosmos_ray.protocols.batch import Fields
-from cosmos_ray.protocols.flow import FlowQuery, FlowRow, flat
+from cosmos_ray.protocols.flow import FlowQuery, FlowRow, Track, flat
 from cosmos_ray.protocols.model import MicroBatch
 from cosmos_ray.protocols.seeds import seed_for
 
@@ -49,6 +49,12 @@ def sums_of(values: Tensor, sizes: Sequence[int]) -> Tensor:
     return torch.stack([piece.sum() for piece in values.split(list(sizes))])
 
 
+def context_of(fields: Fields, micro: MicroBatch) -> tuple[Track, ...]:
+    """A prepared row's controls, in which no frame is noisy."""
+    controls = fields.get("controls", ())
+    return tuple(each.track(micro.tensor(each.latents), each.frames) for each in controls)
+
+
 @dataclass(frozen=True)
 class Noising:
     """Its draws follow from the seed and the row, so two passes over a row see the same."""
@@ -59,6 +65,7 @@ class Noising:
     clean_frames: Sequence[float] = (1.0,)  # the chances of 0, 1, ... given latent frames
     action_modes: Mapping[str, float] = field(default_factory=lambda: {"wam": 1.0})
     by_group: bool = True  # whether a group's rows share their draws
+    control_dropout: float = 0.0  # the text still names them, as in `control_guidance`
 
     def __call__(self, micro: MicroBatch) -> Noised:
         latents = [each.latents for fields in micro.fields for each in fields["recordings"]]
@@ -75,7 +82,8 @@ class Noising:
                 each.track(next(pieces).view(each.latents.shape), given.get(each.kind, 0))
                 for each in recordings
             ]
-            rows.append(FlowRow(text, tuple(tracks)))
+            context = () if rng.random() < self.control_dropout else context_of(fields, micro)
+            rows.append(FlowRow(text, tuple(tracks), context))
             generator = torch.Generator(micro.device).manual_seed(seed)
             noises += [torch.empty_like(t.clean).normal_(generator=generator) for t in tracks]
         free = flat([track.free() for row in rows for track in row.tracks])

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
+from cosmos_ray.config.controls import HINTS
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
-from cosmos_ray.inference.samples.schema import HINTS, Sample
+from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import BatchOptions, GenerateSettings, ModelOptions
 from cosmos_ray.inference.upsampling import UpsamplerSettings
 

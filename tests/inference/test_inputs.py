@@ -62,7 +62,8 @@ def refusal(function, *arguments):
 
 def test_importing_loads_nothing_heavy():
     code = (
-        "import sys, cosmos_ray.video, cosmos_ray.inference.inputs, cosmos_ray.inference.controls;"
+        "import sys, cosmos_ray.video, cosmos_ray.inference.inputs;"
+        "import cosmos_ray.models.cosmos3.controls;"
         "print({'torch', 'ray', 'cv2'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

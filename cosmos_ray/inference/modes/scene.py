@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cosmos_ray.config.sizes import canvas_for, whole_latents
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference import controls
 from cosmos_ray.inference.inputs import read_actions
 from cosmos_ray.inference.samples.schema import (
     ACTION_MODES,
@@ -18,6 +17,7 @@ from cosmos_ray.inference.samples.schema import (
     Hint,
     Sample,
 )
+from cosmos_ray.models.cosmos3 import controls
 from cosmos_ray.models.cosmos3.fitting import covering, for_editing
 from cosmos_ray.video import Sound, read_frames
 

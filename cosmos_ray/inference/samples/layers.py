@@ -7,12 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from cosmos_ray.config.controls import HINTS
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.data.json_files import parse_json
 from cosmos_ray.data.text import read_text, suffix_of
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.inputs import is_url, located
-from cosmos_ray.inference.samples.schema import HINTS, MAX_PROMPT_CHARACTERS, BlurHint, Sample
+from cosmos_ray.inference.samples.schema import MAX_PROMPT_CHARACTERS, BlurHint, Sample
 from cosmos_ray.storage import Place, locate
 
 Layer = dict[str, Any]

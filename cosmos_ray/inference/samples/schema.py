@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, NonNegativeInt
 
 from cosmos_ray.config.base import Section, Text, listed, one_of
+from cosmos_ray.config.controls import HINTS, LEVELS
 from cosmos_ray.config.conventions import (
     MAX_PROMPT_CHARACTERS,
     Guidance,
@@ -21,8 +22,6 @@ from cosmos_ray.config.sizes import TIERS, Ratio, Side, Tier
 IMAGE_MODES = ("text2image", "image2image")
 VIDEO_MODES = ("text2video", "image2video", "video2video", "audio_image2video")
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "wam")
-HINTS = ("edge", "blur", "depth", "seg", "wsm")
-LEVELS = ("very_low", "low", "medium", "high", "very_high")
 # The fields that are conventions too.
 OF_A_POLICY = {"domain_name", "raw_action_dim", "action_chunk_size", "fps", "view_point"}
 OF_A_POLICY |= {"num_steps", "guidance", "guidance_interval", "shift"}

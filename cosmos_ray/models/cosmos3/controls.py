@@ -1,6 +1,11 @@
 """Control videos derived from a video, as those that Cosmos3 learnt transfer from."""
 
+import random
+from collections.abc import Sequence
+
 import numpy as np
+
+from cosmos_ray.config.controls import Control
 
 EDGE_THRESHOLDS = {
     "very_low": (20, 50),
@@ -18,6 +23,14 @@ BLUR_FACTORS = {
     "high": (1, 16),
     "very_high": (4, 16),
 }
+
+
+def drawn(controls: Sequence[Control], rng: random.Random) -> dict[str, str]:
+    """The controls that a row gets this time, at least one, each with its preset."""
+    kept = [each for each in controls if rng.random() < each.chance]
+    if controls and not kept:
+        kept = rng.choices(controls, [each.chance for each in controls])
+    return {each.name: rng.choice(each.preset) for each in kept}
 
 
 def edges(frames: np.ndarray, preset: str) -> np.ndarray:
@@ -48,3 +61,6 @@ def blurred(frames: np.ndarray, preset: str) -> np.ndarray:
         frame = cv2.resize(frame, coarse, interpolation=cv2.INTER_CUBIC)
         place[:] = cv2.resize(frame, size, interpolation=cv2.INTER_CUBIC)
     return result
+
+
+DERIVED = {"edge": edges, "blur": blurred}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cosmos_ray.inference.controls import BLUR_FACTORS, blurred, edges
+from cosmos_ray.models.cosmos3.controls import BLUR_FACTORS, blurred, edges
 
 THRESHOLDS = [
     ("very_low", 20, 50),

@@ -33,6 +33,7 @@ class ActionModes(Section):
 
 class FlowSFTSettings(FlowSettings):
     caption_dropout: Fraction = 0.1
+    control_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     clean_frames: Annotated[tuple[NonNegativeFloat, ...], Field(max_length=64)] = (0.7, 0.2, 0.1)
     loss_weights: LossWeights = LossWeights()
     action_modes: ActionModes = ActionModes()
@@ -50,6 +51,8 @@ class FlowSFTRecipe(OfflineFlowRecipe):
         idle, needs = ("clean_frames", "with") if self.data.robot else ("action_modes", "without")
         if not rl.is_default(idle):
             raise ValueError(f"rl.{idle} has no effect {needs} data.robot")
+        if not self.data.controls and not rl.is_default("control_dropout"):
+            raise ValueError("rl.control_dropout has no effect without data.controls")
         return self
 
 
@@ -81,10 +84,13 @@ class FlowSFT(FlowAlgorithm):
         scale = (rl.noise, rl.clean_frames, rl.loss_weights, rl.action_modes)
         self.goal = Goal("val/loss_avg", higher_is_better=False, scale=scale)
 
-    def objective(self, seed: int, caption_dropout: float) -> FlowMatching:
+    def objective(
+        self, seed: int, caption_dropout: float, control_dropout: float = 0.0
+    ) -> FlowMatching:
         rl = self.rl
         chances = caption_dropout, rl.clean_frames, rl.action_modes.model_dump()
-        return FlowMatching(Noising(rl.noise, seed, *chances), rl.loss_weights)
+        noising = Noising(rl.noise, seed, *chances, control_dropout=control_dropout)
+        return FlowMatching(noising, rl.loss_weights)
 
     def collect(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
         return roles.trainer().prepare(rows), {
@@ -93,7 +99,10 @@ class FlowSFT(FlowAlgorithm):
         }
 
     def update(self, roles: Roles, batch: Batch, step: int) -> Metrics:
-        objective = self.objective(seed_for(self.rl.seed, "noise"), self.rl.caption_dropout)
+        rl = self.rl
+        objective = self.objective(
+            seed_for(rl.seed, "noise"), rl.caption_dropout, rl.control_dropout
+        )
         sums = roles.trainer().backward(batch, objective)
         return prefixed("train", means(sums, len(batch.rows))) | self.step(roles, step)
 

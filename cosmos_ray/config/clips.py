@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from cosmos_ray.config.base import Fraction, Text, listed
+from cosmos_ray.config.controls import HINTS, Control
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.robot import RobotData
 from cosmos_ray.config.sizes import Ratio, Side, Tier
@@ -61,6 +62,7 @@ class ClipData(SceneData):
     max_duration_s: PositiveFloat | None = None
     min_window_frames: PositiveInt | None = None
     sound: bool = False
+    controls: Annotated[tuple[Control, ...], listed("name")] = ()
     max_undecodable: Fraction = 0.05
     latent_cache: Text | None = None
     robot: RobotData | None = None
@@ -73,6 +75,15 @@ class ClipData(SceneData):
                 folder := str(locate(folder, "data.latent_cache")), "data.latent_cache"
             )
         return folder
+
+    @field_validator("controls", check_fields=False)
+    @classmethod
+    def _in_the_models_order(cls, controls: tuple[Control, ...]) -> tuple[Control, ...]:
+        if len({each.name for each in controls}) < len(controls):
+            raise ValueError("name each control once. Its preset may be a list to draw from")
+        if len(controls) == 1 and not controls[0].is_default("chance"):
+            raise ValueError("chance has no effect on the only control. Set rl.control_dropout")
+        return tuple(sorted(controls, key=lambda each: HINTS.index(each.name)))
 
     @model_validator(mode="after")
     def _episodes_have_their_own_keys(self) -> Self:
@@ -89,6 +100,8 @@ class ClipData(SceneData):
     def _sound_needs_time(self) -> Self:
         if self.sound and self.num_frames == 1:
             raise ValueError("sound has no effect on pictures. Raise num_frames")
+        if self.sound and self.controls:
+            raise ValueError("transfer generates no sound. Leave out sound or controls")
         return self
 
 
@@ -97,6 +110,7 @@ class ClipPairData(ClipData):
 
     clips: ClassVar[int] = 2
     robot: ClassVar[None] = None  # type: ignore[misc]
+    controls: ClassVar[tuple[()]] = ()  # type: ignore[misc]
     image_column: ClassVar[None] = None  # type: ignore[misc]
     video_column: ClassVar[None] = None  # type: ignore[misc]
     max_duration_s: ClassVar[None] = None  # type: ignore[misc]

@@ -9,6 +9,7 @@ from cosmos_ray.config.clips import SceneData
 from cosmos_ray.data import text
 from cosmos_ray.data.clips import media_columns
 from cosmos_ray.data.columns import Row, caption_columns, names_a_layout
+from cosmos_ray.data.controls import control_in, controls_beside
 from cosmos_ray.data.json_files import read_document
 from cosmos_ray.data.references import media_kind
 from cosmos_ray.errors import UserError
@@ -71,6 +72,8 @@ def read_captioned(path: Place, settings: SceneData) -> text.Records:
     for file, beside in _listing(path) if path.is_dir() else [(path, _beside(path))]:
         if not (column := getattr(settings, f"{media_kind(file.name)}_column")):
             continue
+        if not beside and control_in(file.name):
+            continue
         if not beside:
             raise UserError(
                 f"{file}: it has no caption. Write one in {_stems(file.name)[0]}.txt beside it, "
@@ -80,7 +83,8 @@ def read_captioned(path: Place, settings: SceneData) -> text.Records:
         documents = [read_document(kinds[".json"], settings.encoding)] if ".json" in kinds else []
         words = ".txt" in kinds and text.read_text(kinds[".txt"], encoding=settings.encoding)
         row = _without(captioned(documents, words or "", settings), others)
-        yield str(file), row | {column: str(file)}
+        controls = dict(controls_beside(file.absolute(), settings))
+        yield str(file), _without(row, list(controls)) | controls | {column: str(file)}
 
 
 def captioned(documents: Sequence[Any], words: str, settings: SceneData) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cosmos_ray.config.clips import ClipData, ClipPairData, SceneData
 from cosmos_ray.data.columns import WINDOWS, BadRow, Row, caption_columns, parse_cell, plain
+from cosmos_ray.data.controls import control_columns
 from cosmos_ray.data.references import locate, media_kind
 from cosmos_ray.data.turns import as_list, as_text
 
@@ -40,6 +41,7 @@ class ClipRows:
         pair: list[tuple[str, ...]] = [(key,) for key in _IN_TAR]
         each = [[], one, pair][settings.clips]
         self._columns = {keys: media_columns(settings, *keys) for keys in each}
+        self._controls = control_columns(settings)
 
     def read(self, row: Row) -> tuple[str, list[Part]] | None:
         """The first caption and the clips, each with its `identity`; None if it is left out."""
@@ -53,6 +55,8 @@ class ClipRows:
             )
         if clips and (len(windows) > 1 or "start" in windows[0]):
             clips[0]["windows"] = windows
+        if self._controls:
+            clips[0]["controls"] = {name: self._control(row, name) for name in self._controls}
         return windows[0]["caption"], clips
 
     def _windows(self, row: Row) -> list[Part]:
@@ -113,6 +117,19 @@ class ClipRows:
         kind = None if isinstance(written, bytes) else media_kind(str(written).strip())
         kind = kind or ("image" if "image" in name else "video")
         fields, identity = locate(sources[0], kind, self._root)
+        return {"type": kind, "identity": identity} | fields
+
+    def _control(self, row: Row, name: str) -> Part:
+        columns, kind = self._controls[name], f"{name} control"
+        source = parse_cell(row.get(*columns))
+        if isinstance(source, list) and len(source) < 2:
+            source = next(iter(source), None)
+        if isinstance(source, dict) and "control_path" in source:  # as a sample has it
+            source = source["control_path"]
+        if source is None:
+            remedy = f"its column in data.controls. Beside a clip, name the file CLIP.{name}.mp4"
+            raise row.lacks(next(filter(row.has, columns), columns[0]), remedy)
+        fields, identity = locate(source, kind, self._root)
         return {"type": kind, "identity": identity} | fields
 
 

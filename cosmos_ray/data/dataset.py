@@ -123,4 +123,6 @@ def _identity(
     named = [key for key in type(settings).model_fields if key.endswith(("_column", "supervise"))]
     named += ["shuffle", *_SHAPING * isinstance(settings, SceneData)]
     values = settings.model_dump(mode="json", include={*named})
+    if getattr(settings, "clips", 0) == 1:  # None is what a checkpoint without the key has
+        values["controls"] = settings.model_dump(mode="json")["controls"] or None
     return identity | {f"data.{key}": value for key, value in values.items()}

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import xxhash
@@ -12,6 +13,7 @@ from cosmos_ray.config.data import DataSettings, PairData, ReplyData
 from cosmos_ray.data.attachments import Attachments
 from cosmos_ray.data.clips import ClipRows, media_columns
 from cosmos_ray.data.columns import BadRow, Names, Row, layout_columns, plain
+from cosmos_ray.data.controls import control_columns
 from cosmos_ray.data.layouts import Divided, for_imitation, for_sampling
 from cosmos_ray.data.manifest import with_conversation
 from cosmos_ray.data.pairs import for_preference
@@ -109,7 +111,8 @@ class _ClipChecker:
         root = _root(settings, path if path.is_dir() else path.parent)
         self._rows = ClipRows(settings, root, str(tar), dropped)
         self._references = Names(settings).response
-        self._may_hold_paths = {"tar_path", *map(column_key, media_columns(settings))}
+        columns = chain(media_columns(settings), *control_columns(settings).values())
+        self._may_hold_paths = {"tar_path", *map(column_key, columns)}
 
     def check(self, record: dict[str, Any], origin: str) -> Checked | None:
         row, columns = Row(record), plain(record)
@@ -121,6 +124,8 @@ class _ClipChecker:
         # A clip is one question whatever its caption, so that it is never on both sides.
         question = _encoded(sorted(clip["identity"] for clip in clips) or prompt)
         taught = _encoded([prompt, [(clip["identity"], clip.get("windows")) for clip in clips]])
+        if controls := clips and clips[0].get("controls"):
+            taught += _encoded([part["identity"] for part in controls.values()])
         others = {k: v for k, v in columns.items() if column_key(k) not in self._may_hold_paths}
         rest = _canonical(others).encode(errors="surrogatepass")
         return Checked(example, xxhash.xxh3_64_intdigest(question), taught + rest)

@@ -20,6 +20,7 @@ SAMPLED_BYTES = 2**15  # of each end of a tar's member, to recognise it by
 _IMAGES = "jpg jpeg jfif jpe png webp bmp gif tif tiff avif ppm"
 _VIDEOS = "mp4 m4v mov mkv webm avi mpg mpeg wmv flv mts m2ts 3gp ogv"
 _KIND_OF = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_VIDEOS.split(), "video")
+MEDIA_SUFFIXES = tuple(_KIND_OF)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
@@ -64,9 +65,10 @@ def _file(name: str, kind: str, root: str) -> tuple[str, int]:
     try:
         size = _size(path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
+        ignore = f" If this is no {kind}, set data.{kind}_column=null."
         raise BadRow(
             f"there is no {kind} file {path:.300}. Mend the path, or set data.media_root to the "
-            f"folder that it starts from. If this is no {kind}, set data.{kind}_column=null."
+            f"folder that it starts from.{ignore * (kind in ('image', 'video'))}"
         ) from None
     except OSError as error:
         raise BadRow(f"cannot read the {kind} {path:.300}: {error.strerror or error}") from None

@@ -11,7 +11,8 @@ from cosmos_ray.config.data import DataSettings
 from cosmos_ray.data import text
 from cosmos_ray.data.captioned import captioned
 from cosmos_ray.data.clips import media_columns
-from cosmos_ray.data.columns import BadRow, names_a_layout, plain
+from cosmos_ray.data.columns import BadRow, Row, names_a_layout, plain
+from cosmos_ray.data.controls import control_columns, control_in
 from cosmos_ray.data.json_files import parse_json
 from cosmos_ray.data.references import MAX_EMBEDDED_BYTES, media_kind
 from cosmos_ray.errors import UserError
@@ -108,7 +109,8 @@ def _sample(members: list[_Member], settings: DataSettings) -> dict[str, Any]:
             "other, as `tar --sort=name` packs them."
         )
     if isinstance(settings, SceneData):
-        return _with_clips(captioned(documents, "".join(texts), settings), media, settings)
+        scene = captioned(documents, "".join(texts), settings)
+        return _with_clips(*_with_controls(scene, media, settings), settings)
     row: dict[str, Any] = {}
     for document in documents:
         row |= document if isinstance(document, dict) else {settings.messages_column: document}
@@ -119,6 +121,22 @@ def _sample(members: list[_Member], settings: DataSettings) -> dict[str, Any]:
     if texts:
         row[settings.response_column] = texts[0]
     return _with_media(row, media, settings)
+
+
+def _with_controls(
+    row: dict[str, Any], media: list[_Member], settings: SceneData
+) -> tuple[dict[str, Any], list[_Member]]:
+    """The row with the members that are its controls, as 7.depth.mp4 is; and the other members."""
+    others = [member for member in media if not control_in(member.name)]
+    for name, columns in control_columns(settings).items():
+        named = str(Row(row).get(*columns)).rpartition("/")[2]
+        for member in media:
+            ending = member.name.partition(".")[2]
+            is_called = ending.partition(".")[0] in columns or control_in(member.name) == name
+            if is_called or named in (member.name, ending):
+                row = row | {columns[0]: member.value}
+                others = [each for each in others if each is not member]
+    return row, others
 
 
 def _with_clips(row: dict[str, Any], media: list[_Member], settings: SceneData) -> dict[str, Any]:

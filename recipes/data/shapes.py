@@ -1,5 +1,6 @@
 """The world of the generator's quick starts: readers that draw their rows, and judges of pixels."""
 
+import copy
 import io
 import json
 import random
@@ -38,6 +39,17 @@ def clips(path: Path) -> Rows:
             move = rng.choice(list(MOVES))
             caption = f"a {colour} {shape} moving {move}"
             yield {"caption": caption, "video": _video(rng, colour, shape, move)}
+
+
+def masked(path: Path) -> Rows:
+    """Pictures and moving shapes in turn, each with the control `seg`: the same shape in white."""
+    for number, rng, colour, shape in _subjects(path):
+        kind, draw, how = (
+            ("image", _picture, RADII) if number % 2 else ("video", _video, rng.choice(list(MOVES)))
+        )
+        twin = copy.copy(rng)
+        clip, mask = draw(rng, colour, shape, how), draw(twin, "white", shape, how)
+        yield {"caption": f"a {colour} {shape}", kind: clip, "seg": mask}
 
 
 def pairs(path: Path) -> Rows:
@@ -86,6 +98,12 @@ def travel(video: np.ndarray, prompt: str) -> float:
     return float((end - start) @ MOVES[prompt.split()[-1]])
 
 
+def overlap(video: np.ndarray, other: np.ndarray) -> float:
+    """Of the bright pixels of two videos, whatever their colours: those in both over all."""
+    ours, theirs = video.max(-1) > 127, other.max(-1) > 127
+    return float((ours & theirs).sum() / max((ours | theirs).sum(), 1))
+
+
 def _subjects(path: Path) -> Iterator[tuple[int, random.Random, str, str]]:
     plan = json.loads(path.read_bytes())
     for number in range(plan["count"]):
@@ -96,7 +114,7 @@ def _subjects(path: Path) -> Iterator[tuple[int, random.Random, str, str]]:
 def _frame(colour: str, shape: str, x: float, y: float, radius: float) -> Image.Image:
     frame = Image.new("RGB", (SIZE * _FINE, SIZE * _FINE))
     box = [_FINE * edge for edge in (x - radius, y - radius, x + radius, y + radius)]
-    getattr(ImageDraw.Draw(frame), SHAPES[shape])(box, COLOURS[colour])
+    getattr(ImageDraw.Draw(frame), SHAPES[shape])(box, COLOURS.get(colour, colour))
     return frame.reduce(_FINE)
 
 

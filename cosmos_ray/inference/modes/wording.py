@@ -26,8 +26,8 @@ def wording_of(scene: Scene, card: Card) -> Wording:
         return Wording(prompt, negative, _system(scene, card))
     sentences = _metadata(scene, inverse=False)
     prompt = prompts.described(sample.prompt, sentences, *size, ratio_of(scene), *timing)
-    if sample.hints and sample.emphasize_control_in_prompt:
-        prompt = f"{prompt.rstrip()} {prompts.EMPHASIS.format(hints=', '.join(sample.hints))}"
+    if sample.emphasize_control_in_prompt:
+        prompt = prompts.emphasized(prompt, sample.hints)
     if sample.negative_metadata_mode != "none" or sample.negative_prompt_keep_metadata:
         inverse = sample.negative_metadata_mode == "inverse"
         negative = prompts.with_sentences(negative, *_metadata(scene, inverse))
@@ -50,5 +50,5 @@ def _system(scene: Scene, card: Card) -> str | None:
     if sample.system_prompt is not None:
         return sample.system_prompt
     if sample.hints or sample.model_mode == "image2image":
-        return prompts.SYSTEM["transfer" if sample.hints else "edit"]
+        return prompts.usual_system(card.pipeline, "transfer" if sample.hints else "edit")
     return prompts.usual_system(card.pipeline, "video" if scene.frames > 1 else "image")

@@ -13,15 +13,19 @@ from cosmos_ray.config.sections import ModelSettings
 from cosmos_ray.config.sizes import TIERS, nearest_ratio, size_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.excerpts import Reel
-from cosmos_ray.models.cosmos3 import latent_cache
+from cosmos_ray.models.cosmos3 import alignment, controls, latent_cache
 from cosmos_ray.models.cosmos3.card import Card
+from cosmos_ray.models.cosmos3.codecs import latent_frames
 from cosmos_ray.models.cosmos3.encoder import DEFAULT_FPS, SceneEncoder
 from cosmos_ray.models.cosmos3.fitting import covering
 from cosmos_ray.models.cosmos3.recorder import NO_SOUND_ENCODER, Raw
 from cosmos_ray.models.source import model_files, read_json
 from cosmos_ray.protocols.batch import Batch, Example, Fields
+from cosmos_ray.protocols.flow import Recording
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.video import MAX_DECODED_BYTES
+
+OPENED_ROWS = 5000  # whose control files are measured before a run; the others' when they are read
 
 
 class Undecodable(UserError):
@@ -53,18 +57,33 @@ class ClipEncoder(SceneEncoder):
         self._sound = _sound_form(self.card) if data.sound else None
         folder = data.latent_cache
         self._cache = latent_cache.LatentCache(folder, self.card, data.sound) if folder else None
+        self._opened = 0
+
+    def fits(self, example: Example) -> bool:
+        if "controls" in example.clips[0] and self._opened < OPENED_ROWS:
+            self._opened += 1
+            alignment.check_headers(example)
+        return super().fits(example)
 
     def encode(self, example: Example, key: int) -> Batch:
         rng = random.Random(seed_for(self._seed, "window", key))
         window = rng.choice(example.clips[0].get("windows") or [{}])
+        hints = controls.drawn(
+            self._data.controls, random.Random(seed_for(self._seed, "controls", key))
+        )
         try:
             reels = _skippable(lambda: [Reel(part, example.origin) for part in example.clips])
             cut = _skippable(lambda: self._cut(reels, window, rng, example))
             members = self._members(reels, cut)
+            if hints:
+                own = members[0].get("media")
+                members[0]["controls"] = self._controls(example, hints, reels[0], cut, own)
         except Undecodable as error:
             return Batch(skipped=(str(error),))
-        words = self.worded(window.get("caption", example.question), *cut[:5])
-        tokens = self.tokens(self.latent_shape(cut.width, cut.height, cut.frames))
+        words = self.worded(window.get("caption", example.question), *cut[:5], hints=hints)
+        tokens = self.tokens(self.latent_shape(cut.width, cut.height, cut.frames)) * (
+            1 + len(hints)
+        )
         tokens += self._sound_tokens(members[0])
         return self.group(key, [words | member for member in members], tokens)
 
@@ -133,15 +152,41 @@ class ClipEncoder(SceneEncoder):
             return [reels[at].digest, shown[at], cut.width, cut.height, cut.fps, heard]
 
         def decode(at: int) -> Raw:
-            frames = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8)
-            for place, frame in zip(frames, reels[at].frames(shown[at]), strict=True):
-                place[:] = covering(frame[None], cut.width, cut.height)[0]
-            return Raw(frames, cut.fps, wave=waves()[at])
+            return Raw(_fitted(reels[at], shown[at], cut), cut.fps, wave=waves()[at])
 
         return [
             self.recorded(partial(identity, at), partial(_skippable, partial(decode, at)))
             for at in range(len(reels))
         ]
+
+    def _controls(
+        self, example: Example, hints: dict[str, str], clip: Reel, cut: Cut, decoded: Raw | None
+    ) -> tuple[Raw | Recording, ...]:
+        """Each has the clip's frame numbers, and a file of its own in the cache."""
+        shown = clip.shown(cut.starts[0], cut.frames, cut.fps)
+        footage = cache(lambda: decoded.frames if decoded else _fitted(clip, shown, cut))
+
+        def control(name: str, preset: str) -> Raw | Recording:
+            part = example.clips[0].get("controls", {}).get(name)
+            reel = _skippable(lambda: Reel(part, example.origin)) if part else clip
+
+            def decode() -> Raw:
+                if part:
+                    alignment.require_aligned(
+                        example, name, *map(alignment.Extent.of, (clip, reel))
+                    )
+                frames = (
+                    _fitted(reel, shown, cut) if part else controls.DERIVED[name](footage(), preset)
+                )
+                return Raw(frames, cut.fps, given=latent_frames(cut.frames))
+
+            fields = self.recorded(
+                lambda: [reel.digest, shown, cut.width, cut.height, cut.fps, name, preset],
+                partial(_skippable, decode),
+            )
+            return fields.get("media") or fields["recordings"][0]
+
+        return tuple(control(*each) for each in hints.items())
 
     def _sound_tokens(self, fields: Fields) -> int:
         if (raw := fields.get("media")) is None:
@@ -149,6 +194,13 @@ class ClipEncoder(SceneEncoder):
         if self._sound is None or raw.wave is None:
             return 0
         return math.ceil(raw.wave.shape[1] / self._sound.hop)
+
+
+def _fitted(reel: Reel, shown: list[int], cut: Cut) -> np.ndarray:
+    frames = np.empty((cut.frames, cut.height, cut.width, 3), np.uint8)
+    for place, frame in zip(frames, reel.frames(shown), strict=True):
+        place[:] = covering(frame[None], cut.width, cut.height)[0]
+    return frames
 
 
 def _skippable(read: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """From a checked example to the rows that a generator's trainers and engines read."""
 
 import math
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
@@ -42,9 +43,10 @@ class SceneEncoder:
             frames = most = 1
         elif example.clips and not data.num_frames:
             frames, most = 5, TIERS[tier].max_frames
-        self.worded("a", *self._format(frames))
+        hints = [control.name for control in getattr(data, "controls", ())]
+        self.worded("a", *self._format(frames), hints=hints)
         each = self.tokens(self.latent_shape(*self._format(most, tier)[1:4]))
-        self.longest = max(self.longest, each * max(len(example.clips), 1))
+        self.longest = max(self.longest, each * (max(len(example.clips), 1) + len(hints)))
         return True
 
     def _format(self, frames: int, tier: str = "") -> tuple[str, int, int, int, float]:
@@ -62,15 +64,24 @@ class SceneEncoder:
         return self.group(key, [fields], self.tokens(shape))
 
     def worded(
-        self, caption: str, tier: str, width: int, height: int, frames: int, fps: float
+        self,
+        caption: str,
+        tier: str,
+        width: int,
+        height: int,
+        frames: int,
+        fps: float,
+        *,
+        hints: Collection[str] = (),
     ) -> Fields:
-        """The fields `prompt`, `text`, `no_text` and `shift`."""
+        """The fields `prompt`, `text`, `no_text` and `shift`. `hints` name the row's controls."""
         kind, ratio = "video" if frames > 1 else "image", nearest_ratio(tier, width, height)
         sentences = prompts.size_sentences(width, height, frames, fps)
 
         def ids(words: str) -> tuple[int, ...]:
             text = prompts.described(words, sentences, width, height, ratio, frames, fps)
-            return self.token_ids(text, kind)
+            named = prompts.emphasized(text, hints if words else ())  # a negative prompt names none
+            return self.token_ids(named, "transfer" if hints else kind)
 
         if len(text := ids(caption)) > self._data.max_caption_tokens:
             text = self._shortened(text, ids("a" if as_caption(caption) is None else '{"a": "a"}'))

@@ -1,7 +1,7 @@
 """The text that Cosmos3 is conditioned on. Its fixed wording comes from Diffusers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from diffusers import Cosmos3OmniModularPipeline, Cosmos3OmniPipeline
@@ -31,7 +31,9 @@ def template(subject: str, inverse: bool) -> str:
 
 
 def usual_system(pipeline: dict[str, Any], kind: str) -> str | None:
-    return SYSTEM[kind] if pipeline.get("default_use_system_prompt", True) else None
+    """A checkpoint that goes without one still has it for transfer and edits."""
+    used = kind in ("transfer", "edit") or pipeline.get("default_use_system_prompt", True)
+    return SYSTEM[kind] if used else None
 
 
 def size_sentences(
@@ -61,6 +63,10 @@ def described(
     if (caption := as_caption(prompt)) is None:
         return with_sentences(prompt, *sentences)
     return with_metadata(caption, width, height, ratio, frames, fps)
+
+
+def emphasized(prompt: str, hints: Collection[str]) -> str:
+    return f"{prompt.rstrip()} {EMPHASIS.format(hints=', '.join(hints))}" if hints else prompt
 
 
 def with_sentences(text: str, *sentences: str) -> str:

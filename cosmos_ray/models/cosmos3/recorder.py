@@ -20,7 +20,7 @@ NO_SOUND_ENCODER = "data.sound: the checkpoint's sound_tokenizer has no encoder.
 
 @dataclass(frozen=True, eq=False)
 class Raw:
-    """A row's `media`, where the cache lacks its latents."""
+    """A row's `media` or one of its `controls`, where the cache lacks its latents."""
 
     frames: np.ndarray  # bytes [T, H, W, 3]
     fps: float
@@ -43,13 +43,13 @@ class Recorder:
 
     @torch.no_grad()
     def prepare(self, fields: Fields) -> Fields:
-        """The fields with `media` turned into the first `recordings`."""
+        """The fields with `media` turned into the first `recordings`, and `controls` encoded."""
+        if controls := fields.get("controls"):
+            made = (self._recorded(each)[0] if isinstance(each, Raw) else each for each in controls)
+            fields = fields | {"controls": tuple(made)}
         if (raw := fields.get("media")) is None:
             return fields
-        made = self._recorded(raw)
-        if raw.slot:
-            latent_cache.store(raw.slot, made)
-        recordings = (*made, *fields.get("recordings", ()))
+        recordings = (*self._recorded(raw), *fields.get("recordings", ()))
         return {k: v for k, v in fields.items() if k != "media"} | {"recordings": recordings}
 
     def _recorded(self, raw: Raw) -> list[Recording]:
@@ -67,6 +67,8 @@ class Recorder:
             heard = sound.encode(torch.tensor(raw.wave))
             fps = float(self._parts.card.transformer.get("sound_latent_fps", 25))
             recordings.append(Recording("sound", _on_host(heard), fps))
+        if raw.slot:
+            latent_cache.store(raw.slot, recordings)
         return recordings
 
 

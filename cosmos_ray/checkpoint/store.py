@@ -12,6 +12,7 @@ import xxhash
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.storage import Place, checksum, files_in, names_in, remove_tree, write_atomically
+from cosmos_ray.storage.runs import last_stage
 
 FORMAT_VERSION = 1
 MANIFEST, EXPORT_RECORD = "manifest.json", "cosmos_ray.json"
@@ -179,6 +180,7 @@ def find_checkpoint(path: Place, best: bool = False) -> Checkpoint:
     """`path` is a checkpoint, a run, or a run's `checkpoints` folder."""
     if (path / MANIFEST).is_file():
         return Checkpoint.open(path)
+    path = last_stage(path)
     store = CheckpointStore(path.parent if (path / LATEST).is_file() else path)
     if not best and (committed := store.committed()):
         return Checkpoint.open(committed[-1])

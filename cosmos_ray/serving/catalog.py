@@ -26,6 +26,7 @@ from cosmos_ray.rewards.function import BATCHED, RewardFunction
 from cosmos_ray.serving.messages import Refusal
 from cosmos_ray.serving.settings import Checkpoint, Endpoint, ModelEntry, ServeSettings
 from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.runs import last_stage
 from cosmos_ray.storage.s3 import S3Path
 
 _READ = (".safetensors", ".json", ".jinja")
@@ -114,7 +115,7 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
     entry, source = served.entry, source_of(asked.checkpoint_path, asked.revision)
     values = asked.model_dump() | {"output_dir": "-"}
     if adapter := asked.adapter_path:
-        export = locate(adapter, "--adapter-path") / "export"
+        export = last_stage(locate(adapter, "--adapter-path")) / "export"
         values["adapter_path"] = adapter = str(export if export.is_dir() else export.parent)
     stored = "://" in source.path or is_local(source)
     if stored and (locate(source.path) / adapter_files.CONFIG).is_file() and not adapter:

@@ -21,6 +21,7 @@ from cosmos_ray.models.source import (
     shard_names,
 )
 from cosmos_ray.storage import locate, names_in
+from cosmos_ray.storage.runs import last_stage
 
 KEY = "--checkpoint-path"
 MODULAR_INDEX = "modular_model_index.json"
@@ -98,7 +99,7 @@ def source_of(path: str, revision: str | None) -> ModelSource:
     """A published model's short name, or a run's folder for its export, or `path` as it is."""
     source = ModelSource(path=path, revision=revision)
     if "://" in path or is_local(source):
-        export = locate(path, KEY) / "export"
+        export = last_stage(locate(path, KEY)) / "export"
         return ModelSource(path=str(export), revision=revision) if export.is_dir() else source
     if name := {name.lower(): name for name in NAMES}.get(path.lower()):
         return ModelSource(path=f"nvidia/{name}", revision=revision)

@@ -12,6 +12,7 @@ from cosmos_ray.models.adapter_files import CONFIG, WEIGHTS, honoured_options
 from cosmos_ray.models.source import read_json
 from cosmos_ray.storage import locate
 from cosmos_ray.storage.copies import mirror
+from cosmos_ray.storage.runs import last_stage
 
 KEY = "--adapter-path"
 _DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
@@ -20,7 +21,7 @@ _PREFIX = re.compile(r"^(base_model\.model\.|transformer\.)+")
 
 def adapter_of_run(path: str) -> str:
     """A run's folder stands for its export."""
-    export = locate(path, KEY) / "export"
+    export = last_stage(locate(path, KEY)) / "export"
     return str(export) if export.is_dir() else path
 
 

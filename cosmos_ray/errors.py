@@ -1,7 +1,8 @@
 """The failures that the command line reports without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -18,6 +19,15 @@ class Fault(RunError):
     def __init__(self, message: str, role: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.role, self.ranks = role, tuple(ranks)
+
+
+@contextmanager
+def blamed_on(part: str) -> Iterator[None]:
+    """Says in which part of the input a mistake is."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{part}: {error}") from error
 
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:

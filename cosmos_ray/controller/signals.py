@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[threading.Event]:
+def stop_on_signals(shared: threading.Event | None = None) -> Iterator[threading.Event]:
     """The first signal asks the loop to save and end; a second Ctrl-C interrupts."""
-    stop = threading.Event()
+    stop = shared or threading.Event()
     first_at = 0.0
 
     def handle(number: int, _: object) -> None:

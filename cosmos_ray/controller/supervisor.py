@@ -28,14 +28,14 @@ from cosmos_ray.storage.s3_client import PATIENCE
 POLL_S, NODE_CHECK_S = 0.25, 2.0
 
 
-def supervise(plan: Plan, progress: Progress) -> RunResult:
+def supervise(plan: Plan, progress: Progress, stop: threading.Event | None = None) -> RunResult:
     settings = plan.recipe.cluster
     device = choose_device(settings, progress, "cluster.device=cuda")
     layout = layout_for(plan.recipe, device)
     progress.say("\n".join([f"device: {device}", *layout.describe()]))
     send_user_classes_whole()
     # The driver's, since Ray would keep a dead controller's reservation until the job ends.
-    with reserve(layout, settings) as reservation, stop_on_signals() as stop:
+    with reserve(layout, settings) as reservation, stop_on_signals(stop) as stop:
         supervisor = _Supervisor(plan, device, reservation, progress, stop)
         with closing(supervisor.gauges):
             return supervisor.run()

@@ -23,9 +23,11 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 
 def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResult:
     """Run a recipe (a shipped name or a file) with `key=value` overrides."""
-    from cosmos_ray.controller.driver import run_recipe
+    from cosmos_ray.controller import stages
+    from cosmos_ray.progress import Console
 
-    return run_recipe(os.fspath(recipe), overrides)
+    with Console() as console:
+        return stages.run_on_ray(stages.load(os.fspath(recipe), overrides), console)
 
 
 def train_func(config: Mapping[str, Any]) -> None:

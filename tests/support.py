@@ -19,7 +19,7 @@ from cosmos_ray.cluster.group import LocalGroup, Member
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.config.sections import ModelSettings
 from cosmos_ray.config.training import OptimizerSettings, TrainerSettings
-from cosmos_ray.controller import driver
+from cosmos_ray.controller import driver, stages
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.plan import algorithm_of, load_recipe
 from cosmos_ray.controller.restarts import Restarts
@@ -137,7 +137,7 @@ def train(recipe, *overrides, progress=None):
     """The whole product, with its roles in this process."""
     progress = progress or Transcriber()
     launch = partial(driver.in_process, stop=progress.stop)
-    return driver.run(load_recipe(recipe, overrides), progress, launch)
+    return stages.run(stages.load(recipe, overrides), progress, launch, progress.stop)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from cosmos_ray.cli.serve import settings_from
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.validate import dotted_keys
-from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.controller.stages import load, recipes_of
 from cosmos_ray.evaluation.suite.settings import EvalSettings, RecordSettings
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
@@ -30,7 +30,8 @@ def compose_commands(text):
     algorithms = set()
     for command in re.findall(r"cosmos[-_]ray train (\w+/[^`\n]*)", text.replace("\\\n", "")):
         recipe, *words = shlex.split(command, comments=True)
-        algorithms.add(load_recipe(recipe, [w for w in words if not w.startswith("--")]).algorithm)
+        loaded = load(recipe, [word for word in words if not word.startswith("--")])
+        algorithms |= {each.algorithm for each in recipes_of(loaded)}
     return algorithms
 
 
@@ -101,7 +102,7 @@ def test_every_training_command_composes():
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_next_step_composes(name):
-    compose_commands("\n".join(load_recipe(name).about.next_steps))
+    compose_commands("\n".join(load(name).about.next_steps))
 
 
 def test_every_link_leads_somewhere():

@@ -6,7 +6,7 @@ from typing import Any
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console
-from cosmos_ray.storage import Place
+from cosmos_ray.storage import Place, locate
 from cosmos_ray.storage.workdir import in_ray_job
 
 UNFINISHED = 75  # EX_TEMPFAIL
@@ -49,17 +49,22 @@ def run(arguments: argparse.Namespace) -> int:
         if not 0 < gib < math.inf:
             raise UserError(f"--gpu-memory-gib must be above 0, not {gib:g}.")
     with Console() as console:
-        from cosmos_ray.controller import driver
-        from cosmos_ray.controller.plan import algorithm_of, load_recipe
+        from cosmos_ray.controller import stages
+        from cosmos_ray.controller.plan import algorithm_of
 
-        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        recipe = stages.load(arguments.recipe, arguments.overrides)
         if arguments.dry_run:
-            driver.dry_run(recipe, console, arguments.config_only, gib)
+            stages.dry_run(recipe, console, arguments.config_only, gib)
             return 0
-        result = driver.run(recipe, console, driver.on_ray)
+        result = stages.run_on_ray(recipe, console)
         if result.finished:
-            for line in _before_and_after(result.output_dir, algorithm_of(recipe).goal.metric):
-                console.say(line)
+            for each in stages.recipes_of(recipe):
+                folder = locate(each.job.output_dir)
+                lines = _before_and_after(folder, algorithm_of(each).goal.metric)
+                for line in [f"\nstage {folder.name}:"] * bool(
+                    lines and each is not recipe
+                ) + lines:
+                    console.say(line)
             if recipe.about.next_steps:
                 console.say("\nTry next:")
             for advice in recipe.about.next_steps:

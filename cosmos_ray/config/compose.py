@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cosmos_ray.config.catalog import GROUPS, RECIPES, group_options, shipped_recipes
 from cosmos_ray.config.extent import check_extent
+from cosmos_ray.config.stages import RecipeType, give_way, rank_of, split
 from cosmos_ray.config.upstream import Translation
 from cosmos_ray.config.upstream_file import Values, refuse_secrets, upstream_key
 from cosmos_ray.errors import UserError, did_you_mean
@@ -31,7 +32,10 @@ OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1), replace=True)
 
 
-def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def compose(
+    recipe: str, overrides: Sequence[str] = (), recipe_type: RecipeType | None = None
+) -> dict[str, Any]:
+    """Only a caller that gives `recipe_type` can take a recipe with stages."""
     path, default_name = _locate(recipe)
     pairs = [_split(override) for override in overrides]
     is_toml = path.suffix.lower() == ".toml"
@@ -51,11 +55,20 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             if "about" not in own:
                 config.pop("about", None)  # it describes the recipe that this one extends
         config = OmegaConf.merge({"job": {"name": default_name}}, config)  # type: ignore[assignment]
-        for key, text in pairs:
+        for key, text in sorted(pairs, key=lambda pair: rank_of(*pair)):
             if key not in chosen:
                 _override(config, key, text)
+            elif "stages" in config:
+                give_way(config, "", _plain(_merge_defaults(DictConfig({}), path.parent, chosen)))
         refuse_secrets(json.dumps(_plain(config)))
-        return _plain(config, resolve=True)
+        if "stages" not in config:
+            return _plain(config, resolve=True)
+        if recipe_type is None:
+            raise UserError(
+                f"{recipe} has stages, which only `cosmos-ray train` and cosmos_ray.train() run. "
+                "Name a recipe without them, such as the config_resolved.yaml of one stage."
+            )
+        return split(_plain(config), recipe_type)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
         raise UserError(f"{path}: {' '.join(reason.split())}") from error
@@ -154,13 +167,24 @@ def _split(override: str) -> tuple[str, str]:
 
 def _override(config: DictConfig, key: str, text: str) -> None:
     """As in Hydra, a mapping merges into a mapping, and any other value replaces the old one."""
+    _require_stage(config, key, text)
     for parent in itertools.accumulate(key.split(".")[:-1], lambda a, b: f"{a}.{b}"):
         held = OmegaConf.select(config, parent, throw_on_resolution_failure=False)
         if held is not None and not OmegaConf.is_config(held):
             raise UserError(f"{key}: {parent} is {held!r}. Replace it whole: '{parent}={{...}}'.")
     value = _parse_value(key, text)
+    give_way(config, key, value)
     old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
     OmegaConf.update(config, key, value, merge=isinstance(value, dict) and OmegaConf.is_dict(old))
+
+
+def _require_stage(config: DictConfig, key: str, text: str) -> None:
+    """A new stage is given whole, or a misspelt name would add one."""
+    top, name, *inside = [*key.split("."), ""]
+    listed = config.get("stages") if top == "stages" else None
+    names = [str(each) for each in listed] if isinstance(listed, DictConfig) else []
+    if top == "stages" and name and name not in names and (any(inside) or text[:1] != "{"):
+        raise UserError(f"{key}: the recipe has no stage {name}.{did_you_mean(name, names)}")
 
 
 def _plain(config: DictConfig, resolve: bool = False) -> Any:

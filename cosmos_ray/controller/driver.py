@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,30 +15,29 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.loop import Loop, RunResult, conclude
-from cosmos_ray.controller.plan import Plan, layout_for, load_recipe, make_plan
+from cosmos_ray.controller.plan import Plan, layout_for, make_plan
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.start import with_start
 from cosmos_ray.errors import UserError
-from cosmos_ray.progress import Console, Progress
+from cosmos_ray.progress import Progress
+from cosmos_ray.storage.lease import Lease
 from cosmos_ray.storage.s3_client import patience
 
 USUAL_GPU_GIB = 80
 Launcher = Callable[[Plan, Progress], RunResult]
 
 
-def run_recipe(name: str, overrides: Sequence[str] = ()) -> RunResult:
-    with Console() as console:
-        return run(load_recipe(name, overrides), console, on_ray)
-
-
-def run(recipe: Recipe, progress: Progress, launch: Launcher) -> RunResult:
+def run(
+    recipe: Recipe, progress: Progress, launch: Launcher, held: Lease | None = None
+) -> RunResult:
+    """`held` is the lock of the whole run, if this is one of its stages."""
     _show_notes(recipe, progress)
     if recipe.job.wandb_mode != "disabled" and not importlib.util.find_spec("wandb"):
         raise UserError("job.wandb_mode needs W&B: run `pip install '.[wandb]'` in the checkout.")
     with (
         patience(recipe.cluster.storage_timeout_s),
         _planned(recipe, progress, weights=True) as checked,
-        occupy(checked, progress) as plan,
+        occupy(checked, progress, held) as plan,
     ):
         _show_start(plan, progress)
         if plan.complete:

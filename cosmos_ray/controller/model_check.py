@@ -24,6 +24,7 @@ from cosmos_ray.models.source import (
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.protocols.roles import RoleSpec, TrainerSpec
 from cosmos_ray.storage import checksum, locate
+from cosmos_ray.storage.runs import last_stage
 
 RESOLVED = "config_resolved.yaml"
 SKETCH = ".sketch"  # marks a dry run's starting model, whose weights were not made
@@ -201,8 +202,8 @@ def _with_saved_adapter(recipe: Recipe) -> Recipe:
 
 def exported(path: str, key: str) -> str:
     """A run's folder stands for its export."""
-    run = locate(path, key)
-    if not (run / RESOLVED).is_file():
+    run = last_stage(named := locate(path, key))
+    if not (named / RESOLVED).is_file():
         return path
     step, latest = exported_step(run / "export"), CheckpointStore(run).latest()
     if step is None or (latest and latest.manifest.step > step):

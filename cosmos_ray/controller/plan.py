@@ -74,8 +74,12 @@ class Plan:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Composed and validated, with the paths that actors will need made absolute."""
-    values = compose(name, overrides)
+    """One without stages; `stages.load` takes any."""
+    return recipe_from(compose(name, overrides))
+
+
+def recipe_from(values: dict[str, Any]) -> Recipe:
+    """Validated, with the paths that actors will need made absolute."""
     recipe_type = algorithm_class(values.get("algorithm")).recipe_type
     recipe = validate(recipe_type, values)
     settled = recipe.model_dump()

@@ -7,7 +7,7 @@ from cosmos_ray.cli import train as train_command
 from cosmos_ray.cli.main import main
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.policy import EpisodeRecipe
-from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.controller.stages import load, recipes_of
 from tests import support
 
 
@@ -43,7 +43,7 @@ def test_a_dry_run_counts_rows_shows_placement_and_starts_nothing(recipe, tmp_pa
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_config_only_opens_no_data_or_model(name, capsys):
     overrides = ["model.path=/nowhere", "data.path=/nowhere", "cluster.device=cuda"]
-    if isinstance(load_recipe(name), EpisodeRecipe):
+    if all(isinstance(each, EpisodeRecipe) for each in recipes_of(load(name))):
         overrides.remove("data.path=/nowhere")
     assert main(["train", name, *overrides, "--dry-run", "--config-only"]) == 0
     assert "rank i on GPU i" in capsys.readouterr().out

@@ -4,6 +4,7 @@ from cosmos_ray.config.catalog import group_options, shipped_recipes
 from cosmos_ray.config.generator import FlowRecipe
 from cosmos_ray.config.policy import PolicyRecipe
 from cosmos_ray.controller.plan import load_recipe
+from cosmos_ray.controller.stages import load, recipes_of
 from cosmos_ray.errors import UserError
 
 OWN = """\
@@ -20,17 +21,18 @@ rl:
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_recipe_takes_every_group_option(name):
-    plain = load_recipe(name)
+    plain = load(name)
     assert plain.about.purpose and plain.job.output_dir.endswith(
         f"outputs/{name.replace('/', '_')}"
     )
+    last = recipes_of(plain)[-1]
     for group, options in group_options().items():
-        if group == "variant" and plain.algorithm != "grpo":
+        if group == "variant" and last.algorithm != "grpo":
             continue
-        if isinstance(plain, FlowRecipe | PolicyRecipe):  # the groups are for language models
+        if isinstance(last, FlowRecipe | PolicyRecipe):  # the groups are for language models
             continue
-        recipes = [load_recipe(name, [f"{group}={option}"]) for option in options]
-        assert len({recipe.model_dump_json() for recipe in recipes}) == len(options)
+        recipes = [recipes_of(load(name, [f"{group}={option}"])) for option in options]
+        assert len({repr(each) for each in recipes}) == len(options)
 
 
 def test_a_group_wins_over_the_recipe_and_a_key_over_the_group():

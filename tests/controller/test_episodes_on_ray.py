@@ -10,7 +10,6 @@ import torch
 
 import cosmos_ray
 from cosmos_ray.algorithms.joint_ppo import JointLoss
-from cosmos_ray.controller import driver
 from cosmos_ray.controller.plan import load_recipe, make_plan
 from cosmos_ray.evaluation.suite.match import on_ray
 from cosmos_ray.parallel.sharding import whole
@@ -122,9 +121,9 @@ def test_two_ranks_give_one_ranks_gradients_with_one_of_them_idle(
 def test_the_quick_start_gains_twenty_points(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     began = time.monotonic()
-    driver.run_recipe("sft/policy_quickstart", [f"rl.seed={seed}"])
+    cosmos_ray.train("sft/policy_quickstart", [f"rl.seed={seed}"])
     cloned = time.monotonic()
-    run = driver.run_recipe("ppo/policy_quickstart", [f"rl.seed={seed}"]).output_dir
+    run = cosmos_ray.train("ppo/policy_quickstart", [f"rl.seed={seed}"]).output_dir
     rates = history(run, "val/success_rate")
     print("HELD OUT", seed, rates, round(cloned - began), round(time.monotonic() - cloned))
     assert rates[-1] >= rates[0] + 0.2

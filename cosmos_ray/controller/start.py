@@ -10,6 +10,8 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.model_check import RESOLVED, SKETCH, check_codecs, exported
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import source_of
+from cosmos_ray.models.cosmos3.published import refuse_by_layout
+from cosmos_ray.models.source import read_json
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import Place, locate, remove_tree, write_atomically
 from cosmos_ray.storage.copies import drafted
@@ -55,6 +57,8 @@ def _maker(
 
     model = model.model_copy(update={"path": exported(model.path, "model.path")})
     if not model.from_scratch and upstream.is_upstream(model.path):
+        if (config := locate(model.path) / "config.json").is_file():
+            refuse_by_layout(model.path, "model.path", {}, {}, read_json(config))
         digest = upstream.digest(model)
         if model.base:  # here the message can name it
             base = model.model_copy(update={"path": source_of(model.base, model.revision).path})

@@ -10,6 +10,7 @@ from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.hub import HUB_NAME
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
+from cosmos_ray.models.cosmos3.published import refuse_by_layout, refuse_by_name
 from cosmos_ray.models.source import (
     DIFFUSERS_WEIGHTS,
     MEDIA_RECORD,
@@ -101,6 +102,7 @@ def source_of(path: str, revision: str | None) -> ModelSource:
     if "://" in path or is_local(source):
         export = last_stage(locate(path, KEY)) / "export"
         return ModelSource(path=str(export), revision=revision) if export.is_dir() else source
+    refuse_by_name(path, KEY)
     if name := {name.lower(): name for name in NAMES}.get(path.lower()):
         return ModelSource(path=f"nvidia/{name}", revision=revision)
     if "/" not in path or not all(map(HUB_NAME.fullmatch, path.split("/"))):
@@ -125,6 +127,7 @@ def read_card(source: ModelSource, key: str = KEY) -> Card:
         return read_json(folder / name) if (folder / name).is_file() else {}
 
     transformer, scheduler = config("transformer/config.json"), config(SMALL_FILES[3])
+    refuse_by_layout(source.path, key, transformer, config(PIPELINE_INDEX), config("config.json"))
     if not transformer and not config("config.json"):
         raise _no_checkpoint(source, folder, key)
     if config("config.json").get("_class_name") == "Cosmos3OmniTransformer":

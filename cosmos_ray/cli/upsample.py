@@ -47,7 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from cosmos_ray.inference.upsampling import Draft, UpsamplerSettings
-    from cosmos_ray.inference.upsampling.endpoint import Endpoint
     from cosmos_ray.inference.upsampling.prompt_file import read_prompts, sample_for
     from cosmos_ray.inference.upsampling.request import TEMPLATES
 
@@ -61,10 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
     if kind != arguments.mode:
         template = template or str(TEMPLATES / "posttrain.txt")
         fields = fields or str(TEMPLATES / "posttrain.json")
-    endpoint = Endpoint(
-        UpsamplerSettings(
-            endpoint_url=arguments.endpoint_url, model=arguments.model or None, template=template
-        ),
+    settings = UpsamplerSettings(
+        endpoint_url=arguments.endpoint_url, model=arguments.model or None, template=template
+    )
+    endpoint = settings.endpoint(
         {key: getattr(arguments, key) for key in SAMPLING},
         token=arguments.api_token,
         timeout_s=arguments.timeout_s,
@@ -88,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name in (name for name in wanted if name not in kept):
             console.doing(f"upsampling {wanted[name].origin}")
             try:
-                sample = sample_for(wanted[name], blank, endpoint, fields)
+                sample = sample_for(wanted[name], blank, endpoint, settings, fields)
             except RunError as error:
                 raise RunError(f"{wanted[name].origin}: {error} Then add --resume.") from None
             write_atomically(folder / name, json.dumps(sample, indent=2) + "\n")

@@ -16,6 +16,7 @@ from PIL import Image
 
 from cosmos_ray.cli.main import main
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.inference.endpoint import MAX_REPLY_BYTES
 from cosmos_ray.inference.upsampling import (
     Draft,
     UpsamplerSettings,
@@ -24,8 +25,7 @@ from cosmos_ray.inference.upsampling import (
     is_upsampled,
     request_for,
 )
-from cosmos_ray.inference.upsampling.endpoint import MAX_REPLY_BYTES, Endpoint
-from cosmos_ray.inference.upsampling.settings import TOKEN_VARIABLE
+from cosmos_ray.inference.upsampling.settings import UPSAMPLER
 from cosmos_ray.media import read_image
 from cosmos_ray.protocols.batch import text_of
 from tests import cosmos3 as tiny
@@ -172,7 +172,7 @@ def test_a_template_replaces_the_instruction(tmp_path):
     ],
 )
 def test_the_endpoint_gets_the_token_model_and_sampling(server, monkeypatch, path, expected):
-    monkeypatch.setenv(TOKEN_VARIABLE, "kite\n")
+    monkeypatch.setenv(UPSAMPLER.token_variable, "kite\n")
     settings = UpsamplerSettings(endpoint_url=server.url + path)
     assert ask_endpoint(MESSAGES, settings, {"top_k": 2, "seed": None}) == CAPTION
     assert server.last == (f"{expected}/chat/completions", "Bearer kite")
@@ -182,7 +182,7 @@ def test_the_endpoint_gets_the_token_model_and_sampling(server, monkeypatch, pat
 
 def test_fields_that_are_refused_are_left_out_from_then_on(server, caplog):
     server.script = [(400, "use max_completion_tokens")]
-    endpoint = Endpoint(server.settings, {"top_k": 2, "max_tokens": 9, "seed": 1})
+    endpoint = server.settings.endpoint({"top_k": 2, "max_tokens": 9, "seed": 1})
     assert endpoint.ask(MESSAGES) == endpoint.ask(MESSAGES) == CAPTION
     assert set(server.bodies[1]) == {"model", "messages", "max_completion_tokens", "seed"}
     assert server.bodies[2:] == [server.bodies[1]] and "top_k, max_tokens" in caplog.text
@@ -225,7 +225,7 @@ def test_a_failure_names_its_cause_but_not_the_token(server, answer, kind, cause
     server.script = [answer]
     timeout_s = 0.3 if cause == "timed out" else 30
     with pytest.raises(kind, match=cause) as raised:
-        Endpoint(server.settings, {}, "s3cr/et", timeout_s, attempts=1).ask(MESSAGES)
+        server.settings.endpoint({}, token="s3cr/et", timeout_s=timeout_s, attempts=1).ask(MESSAGES)
     assert "s3cr" not in str(raised.value)
 
 
@@ -280,7 +280,7 @@ def test_an_endpoint_that_is_down_is_named(upsample, capsys):
     ("flags", "content", "cause"),
     [
         ("--endpoint-url=", b"", "Name the endpoint"),
-        ("--endpoint-url URL?key=s3cret", b"", TOKEN_VARIABLE),
+        ("--endpoint-url URL?key=s3cret", b"", UPSAMPLER.token_variable),
         ("--endpoint-url ftp://me:s3cret@127.0.0.1", b"", "scheme"),
         ("--api-token s3creté", b"", "ASCII"),
         ("--input absent", b"", "no file"),

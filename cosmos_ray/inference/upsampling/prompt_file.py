@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.upsampling.endpoint import Endpoint
+from cosmos_ray.inference.endpoint import Endpoint
 from cosmos_ray.inference.upsampling.reply import caption_in, is_upsampled, negative_prompt_in
 from cosmos_ray.inference.upsampling.request import Draft, request_for
+from cosmos_ray.inference.upsampling.settings import UpsamplerSettings
 from cosmos_ray.media import read_image
 from cosmos_ray.storage import locate
 
@@ -33,7 +34,9 @@ def read_prompts(name: str, image: str | None, image_list: str | None) -> list[L
     return list(map(Line, prompts, prompts.values(), images))
 
 
-def sample_for(line: Line, blank: Draft, endpoint: Endpoint, fields: str | None) -> dict[str, str]:
+def sample_for(
+    line: Line, blank: Draft, endpoint: Endpoint, settings: UpsamplerSettings, fields: str | None
+) -> dict[str, str]:
     if is_upsampled(line.prompt):
         return {"prompt": line.prompt}
     draft, linked = replace(blank, prompt=line.prompt), []
@@ -41,7 +44,7 @@ def sample_for(line: Line, blank: Draft, endpoint: Endpoint, fields: str | None)
         linked = [{"type": "image_url", "image_url": {"url": line.image}}]
     elif line.image:
         draft = replace(draft, image=read_image({"type": "image", "path": line.image}, line.origin))
-    messages = request_for(draft, endpoint.settings, fields)
+    messages = request_for(draft, settings, fields)
     messages[-1]["content"][:0] = linked
     for _ in range(endpoint.attempts):
         reply = endpoint.ask(messages)

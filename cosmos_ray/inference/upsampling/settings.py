@@ -1,13 +1,15 @@
 """Who upsamples, and by which instruction."""
 
-import re
+from collections.abc import Mapping
+from typing import Any
 
-from pydantic import HttpUrl, ValidationError, field_validator
+from pydantic import field_validator
 
 from cosmos_ray.config.base import Section, Text
-from cosmos_ray.errors import UserError
+from cosmos_ray.inference.endpoint import Endpoint, Purpose, base_url
+from cosmos_ray.protocols.batch import Messages
 
-TOKEN_VARIABLE = "PROMPT_UPSAMPLER_API_TOKEN"
+UPSAMPLER = Purpose("upsampler", "PROMPT_UPSAMPLER_API_TOKEN")
 
 
 class UpsamplerSettings(Section):
@@ -18,17 +20,13 @@ class UpsamplerSettings(Section):
     @field_validator("endpoint_url")
     @classmethod
     def _as_base_url(cls, text: str | None) -> str | None:
-        """Raises UserError, because Pydantic's own error would quote a password."""
-        if text is None:
-            return None
-        try:
-            url = HttpUrl(text if "://" in text else f"https://{text.strip()}")
-        except ValidationError as error:
-            raise UserError(f"The upsampler's URL: {error.errors()[0]['msg']}.") from None
-        if url.username or url.password or url.query or url.fragment:
-            raise UserError(
-                "The upsampler's URL may hold no password, ? or #, as it is shown and saved. "
-                f"Put the token in {TOKEN_VARIABLE}."
-            )
-        complete = re.search(r"/v\d|/chat/completions", url.path or "")
-        return str(url).rstrip("/") + ("" if complete else "/v1")
+        return text and base_url(text, UPSAMPLER)
+
+    def endpoint(self, sampling: Mapping[str, Any], **options: Any) -> Endpoint:
+        return Endpoint(UPSAMPLER, str(self.endpoint_url), self.model, sampling, **options)
+
+
+def ask_endpoint(
+    messages: Messages, settings: UpsamplerSettings, sampling: Mapping[str, Any]
+) -> str:
+    return settings.endpoint(sampling).ask(messages)

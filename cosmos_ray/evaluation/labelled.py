@@ -36,8 +36,15 @@ def labelled_entries(path: str, progress: Progress) -> list[Entry]:
     return entries
 
 
+def label_of(example: Example) -> Any:
+    label = example.reference
+    if isinstance(label, list) and label and isinstance(label[-1], dict) and "content" in label[-1]:
+        return text_of(label[-1])  # a completion that is written as a chat
+    return label
+
+
 def _fields(example: Example) -> dict[str, Any]:
-    turns, label = as_turns(example.prompt, "user"), example.reference
+    turns = as_turns(example.prompt, "user")
     system = turns[:1] if turns[0]["role"] in ("system", "developer") else []
     parts = [part for t in turns if not isinstance(t["content"], str) for part in t["content"]]
     media = [part for part in parts if part["type"] != "text"]
@@ -52,9 +59,7 @@ def _fields(example: Example) -> dict[str, Any]:
             f"{example.origin}: a reasoner sample cannot hold {' or '.join(refused)}. It has one "
             "question, and may have a system prompt and one image or video file."
         )
-    if isinstance(label, list) and label and isinstance(label[-1], dict) and "content" in label[-1]:
-        label = text_of(label[-1])  # a completion that is written as a chat
-    if label is None:
+    if (label := label_of(example)) is None:
         raise UserError(f"{example.origin}: it has no label. Add `answer` or an assistant's turn.")
     return {
         "model_mode": "reasoner",

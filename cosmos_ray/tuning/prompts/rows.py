@@ -14,7 +14,7 @@ from cosmos_ray.data.examples import read_checked
 from cosmos_ray.data.files import training_files, validation_files
 from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError
-from cosmos_ray.media import opened
+from cosmos_ray.media import opened, read_image, read_video
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.batch import Example, Messages, as_turns, text_of
 from cosmos_ray.storage import Place, locate
@@ -100,6 +100,11 @@ def _identity(part: dict[str, Any], origin: str) -> str:
     """By content: splits in separate folders may each have a `0.png`, or a copy by another name."""
     if part["type"] == "text":
         return part["text"]
+    # A test row that cannot be decoded would otherwise show only once the budget is spent.
+    if part["type"] == "image":
+        read_image(part, origin)
+    else:
+        read_video(part, origin, fps=1, max_frames=2)
     with opened(part, origin) as file:
         return xxhash.xxh3_128_hexdigest(file.read())
 

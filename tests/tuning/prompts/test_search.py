@@ -148,6 +148,7 @@ def test_a_video_is_sent_whole_and_images_reach_the_reflection(tune, server):
         ("", {"prompt": "Twice 11?"}, "x.jsonl, line 1 asks what"),
         ("", {"answer": None}, "x.jsonl, line 1: it needs a label"),
         ("", {"system": "Mine."}, "system prompt differs"),
+        ("", {"image": "x.jsonl"}, "line 1: cannot decode the image"),
         ("--reward gsm8k", {"answer": "many"}, "--reward: gsm8k failed on"),
         ("--prompt-column q", {}, "set --prompt-column (--messages-column for"),
         ("--test none.csv", {}, "--test: there is no file"),

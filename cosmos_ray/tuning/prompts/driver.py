@@ -41,7 +41,11 @@ def tune(settings: PromptSettings, progress: Progress, dry_run: bool) -> None:
         return
 
     with lease(folder, progress.say, "-o"), closing(Judge(settings)) as judge:
-        task, reflector = (Replies(each, folder, settings.seed) for each in endpoints)
+        fields = (settings.request_args, settings.reflection_request_args)
+        task, reflector = (
+            Replies(each, folder, None if "seed" in own else settings.seed)
+            for each, own in zip(endpoints, fields, strict=True)
+        )
         examine = Examiner(task, judge, settings.concurrency, progress)
         search = Search(settings, template, examine, reflector)
         about = {

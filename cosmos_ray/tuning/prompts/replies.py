@@ -21,28 +21,25 @@ _SAVED = TypeAdapter(Completion)
 
 
 class Replies:
-    def __init__(self, endpoint: Endpoint, folder: Place, seed: int) -> None:
+    def __init__(self, endpoint: Endpoint, folder: Place, seed: int | None) -> None:
         self.endpoint, self._folder = endpoint, folder / REPLIES
-        self._samples = endpoint.sampling.get("temperature") != 0
-        self._seed = seed if self._samples else None
+        self._seed = None if endpoint.sampling.get("temperature") == 0 else seed
         # Taken now, since the endpoint later drops the fields that are refused.
-        self._asked = [endpoint.url, endpoint.model, dict(endpoint.sampling), self._seed]
+        asked = [endpoint.url, endpoint.model, endpoint.sampling, self._seed]
+        self._asked = json.dumps(asked, sort_keys=True)
         self.sent: list[str] = []  # the keys that this command had to ask for
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def get(self, identity: Any, messages: Callable[[], Messages]) -> Completion:
         """`identity` stands for the messages, whose media a saved reply need not decode."""
-        key = xxhash.xxh3_128_hexdigest(
-            json.dumps([self._asked, identity], sort_keys=True).encode()
-        )
+        request = json.dumps(identity)
+        key = xxhash.xxh3_128_hexdigest((self._asked + request).encode())
         if (file := self._folder / f"{key}.json").is_file():
             try:
                 return _SAVED.validate_python(json.loads(file.read_bytes()))
             except ValueError:
                 raise UserError(f"{file} is damaged. Remove it.") from None
-        seeded = (
-            {"seed": seed_for(self._seed, json.dumps(identity)) % 2**31} if self._samples else {}
-        )
+        seeded = {} if self._seed is None else {"seed": seed_for(self._seed, request) % 2**31}
         completion = self.endpoint.complete(messages(), **seeded)
         write_atomically(file, json.dumps(completion._asdict()) + "\n")
         self.sent.append(key)

@@ -64,7 +64,9 @@ def first_prompt(settings: PromptSettings, splits: Splits) -> str:
             "and one prompt will replace both. Move what differs into the user's turn."
         )
     if name := settings.system_prompt_file:
-        return read_text(locate(name, "--system-prompt-file")).strip()
+        if not (prompt := read_text(locate(name, "--system-prompt-file")).strip()):
+            raise UserError(f"--system-prompt-file: {name} is empty. Fill it in, or leave it out.")
+        return prompt
     return (first.system if settings.system_prompt is None else settings.system_prompt).strip()
 
 

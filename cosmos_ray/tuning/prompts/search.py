@@ -113,7 +113,7 @@ class Search:
         try:
             text = self._reflect(candidate[_PART], [each["trace"] for each in dataset[_PART]])
         except Exception as error:  # noqa: BLE001  # GEPA would log it, and spend the budget
-            self._failure, self._outcome, text = error, "the reflection failed", None
+            self._failure, text = error, None
         return {_PART: text} if text else {}
 
     def _reflect(self, prompt: str, traces: list[Any]) -> str | None:
@@ -136,7 +136,6 @@ class Search:
         if not text or any(text == each.prompt for each in self.candidates):
             self._outcome = "the reflection gave no new prompt"
             return None
-        self._outcome = "the new prompt was no better on the minibatch"
         return text
 
     def _inputs(self, question: Question) -> Any:
@@ -153,16 +152,19 @@ class Search:
         return lines if len(lines) > 1 else lines[0]
 
     def on_iteration_start(self, event: Mapping[str, Any]) -> None:
-        self.rounds, self._outcome = event["iteration"], "every reply of the minibatch was right"
+        self.rounds, self._outcome = event["iteration"], "it did not finish"
+
+    def on_evaluation_skipped(self, _event: Mapping[str, Any]) -> None:
+        self._outcome = "every reply of the minibatch was right"
+
+    def on_candidate_rejected(self, _event: Mapping[str, Any]) -> None:
+        self._outcome = "the new prompt was no better on the minibatch"
 
     def on_valset_evaluated(self, event: Mapping[str, Any]) -> None:
         if event["iteration"]:
             score = statistics.fmean(event["scores_by_val_id"].values())
             self.candidates.append(Candidate(event["candidate"][_PART], self._view, score))
             self._outcome = f"the new prompt scores {score:.4f} on validation"
-
-    def on_error(self, _event: Mapping[str, Any]) -> None:
-        self._outcome = "it failed"
 
     def on_iteration_end(self, _event: Mapping[str, Any]) -> None:
         self._progress.say(

@@ -47,6 +47,12 @@ def test_a_better_prompt_is_found_and_tested_last(tune, server, monkeypatch, cap
     assert "best          1.0000    0.5000" in capsys.readouterr().out
 
 
+def test_a_prompt_that_does_not_help_is_never_validated(tune, server, capsys):
+    server.reflect = lambda _: "Guess."
+    assert tune("--max-calls 9") == 0 and len(report()["candidates"]) == 1
+    assert "calls 7/9  best 0.0000  the new prompt was no better" in capsys.readouterr().out
+
+
 def test_the_choice_stands_when_the_test_rows_disagree(tune, server):
     answer = server.answer
     server.answer = lambda turns: "6" if "3?" in text_of(turns[0]) else answer(turns)
@@ -86,10 +92,12 @@ def test_another_endpoint_reflects_without_the_first_ones_token(tune, server, mo
     server.reflect = lambda _: ("```Double below 99", "length")
     Path("mine.txt").write_text("Mend <curr_param>: <side_info>", "utf-16")
     flags = f"--reflection-endpoint-url {server.url}/v2 --reflection-model big --max-calls 9"
-    assert tune(f"{flags} --reflection-template mine.txt --system-prompt Hi") == 0
+    flags += ' --reflection-template mine.txt --request-args {"temperature":null,"seed":null}'
+    assert tune(f"{flags} --system-prompt Hi") == 0
+    assert {"temperature", "seed"}.isdisjoint(server.questions[0])
     (body,) = server.reflections
     assert (body["path"], body["model"], body["token"]) == ("/v2/chat/completions", "big", None)
-    assert body["messages"][0]["content"].startswith("Mend Hi: ")
+    assert body["messages"][0]["content"].startswith("Mend Hi: ") and "seed" in body
     assert report()["best"]["prompt"] == "Hi" and report()["cut_off_proposals"] == 1
     assert "Nothing beat the baseline" in capsys.readouterr().out
 

@@ -187,17 +187,26 @@ def test_every_flag_is_documented():
 
 @pytest.mark.slow
 @pytest.mark.ray
-def test_it_runs_against_a_served_model(tmp_path):
+def test_it_runs_against_served_models(tmp_path, vlm, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     rows, model = ROOT / "recipes/data/sums", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    line = f"tune-prompt --train {rows} --validation {rows} --test {rows} -o {tmp_path} "
-    line += "--max-samples 4 --max-calls 15 --max-tokens 16 --reflection-max-tokens 32"
-    with command(tmp_path, "--checkpoint-path", model, "--no-ui") as client:
-        assert main(f"{line} --endpoint-url {client.url} --reward last_number".split()) == 0
-        tested, found = records(tmp_path / "test_replies.jsonl"), report(tmp_path)
-        body = {"messages": [{"role": "user", "content": tested[0]["question"]}]}
-        own = client.ok("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 16})
+    served = ["--checkpoint-path", model, vlm("qwen3_vl"), "--name", "words", "eyes", "--no-ui"]
+    with command(tmp_path, *served) as client:
+        line = f"tune-prompt --endpoint-url {client.url} --max-tokens 32 --reflection-model words"
+        line += " --reflection-max-tokens 16"
+        sums = f"--train {rows} --validation {rows} --test {rows} --reward last_number"
+        assert (
+            main(f"{line} {sums} --model words --max-samples 4 --max-calls 15 -o out".split()) == 0
+        )
+        clips = f"{line} {write_clips()} --model eyes --max-calls 6"
+        assert main(f"{clips} -o whole".split()) == 0
+        assert main(f"{clips} -o frames --max-frames 2 4".split()) == 0
+        tested, found = records(Path("out/test_replies.jsonl")), report()
+        body = {"model": "words", "messages": [{"role": "user", "content": tested[0]["question"]}]}
+        own = client.ok("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 32})
     assert tested[0]["baseline"]["reply"] == own["choices"][0]["message"]["content"]
     assert found["rounds"] and found["calls"] <= 15
+    assert [each["max_frames"] for each in report("frames")["candidates"][:2]] == [2, 4]
     for name in ("baseline", "best"):
         right = [re.findall(r"\d+", row[name]["reply"])[-1:] == [row["label"]] for row in tested]
         assert found[name]["test_score"] == sum(right) / 4

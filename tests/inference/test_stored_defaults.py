@@ -44,6 +44,7 @@ def resolved(tmp_path):
             {"width": 64, "height": 32, "guidance": 1},
             OWN | {"width": 64, "height": 32, "guidance": 1},
         ),
+        ({"seg": {"control_path": "a.jsonl"}}, {"num_video_frames_per_chunk": 9, "guidance": 3}),
         ({"resolution": 480}, OWN | {"width": 832, "height": 480}),
         ({"aspect_ratio": "1:1"}, OWN | {"width": 256, "height": 256}),
         ({"stored": {"Num-Frames": "1", "fps": None}}, {"model_mode": "text2image", "fps": 24}),

@@ -7,7 +7,12 @@ from cosmos_ray.inference.samples.schema import VIDEO_MODES, Canvas, Diffusion, 
 from cosmos_ray.models.cosmos3.card import SAMPLE_DEFAULTS, Card
 
 # None of them names a file, since a checkpoint may be a stranger's.
-FIELDS = {*Canvas.model_fields, *Diffusion.model_fields, "system_prompt"}
+FIELDS = {
+    *Canvas.model_fields,
+    *Diffusion.model_fields,
+    "system_prompt",
+    "num_video_frames_per_chunk",
+}
 FIELDS -= {"negative_prompt_file", "sound_path", "enable_sound"}
 
 

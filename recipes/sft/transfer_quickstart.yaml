@@ -3,7 +3,7 @@ about:
   purpose: From scratch, a tiny Cosmos3 learns to paint moving shapes where edges or masks put them. It downloads nothing.
   hardware: 2 CPU cores, or any one GPU
   next_steps:
-    - "Give it a control: cosmos-ray serve --checkpoint-path RUN"
+    - "Repaint a held-out clip: cosmos-ray generate -i ${recipes:}/data/outline/sample.json -o outputs/repainted --checkpoint-path RUN"
 
 algorithm: flow_sft
 
@@ -29,8 +29,8 @@ rollout:
   guidance: 2
 
 rl:
-  max_steps: 700
-  save_every: 350
+  max_steps: 1000
+  save_every: 500
   batch_per_replica: 8
   ema:
     enabled: true
@@ -42,5 +42,5 @@ rl:
   validation:
     enabled: true
     before_training: true
-    every_steps: 350
+    every_steps: 500
     shown: 16

@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from cosmos_ray.errors import Fault
 from cosmos_ray.monitoring.gauges import Gauges
 from cosmos_ray.plugins import user_folders
 from cosmos_ray.progress import Progress
+from cosmos_ray.protocols.batch import Metrics
 from cosmos_ray.storage.s3_client import PATIENCE
 
 POLL_S, NODE_CHECK_S = 0.25, 2.0
@@ -33,12 +35,24 @@ def supervise(plan: Plan, progress: Progress, stop: threading.Event | None = Non
     device = choose_device(settings, progress, "cluster.device=cuda")
     layout = layout_for(plan.recipe, device)
     progress.say("\n".join([f"device: {device}", *layout.describe()]))
-    send_user_classes_whole()
     # The driver's, since Ray would keep a dead controller's reservation until the job ends.
     with reserve(layout, settings) as reservation, stop_on_signals(stop) as stop:
-        supervisor = _Supervisor(plan, device, reservation, progress, stop)
-        with closing(supervisor.gauges):
-            return supervisor.run()
+        return supervise_in(reservation, device, plan, progress, stop)
+
+
+def supervise_in(
+    reservation: Reservation,
+    device: Device,
+    plan: Plan,
+    progress: Progress,
+    stop: threading.Event,
+    logged: Callable[[Metrics], None] = lambda record: None,
+) -> RunResult:
+    """In places that the caller has reserved, and will release."""
+    send_user_classes_whole()
+    supervisor = _Supervisor(plan, device, reservation, progress, stop, logged)
+    with closing(supervisor.gauges):
+        return supervisor.run()
 
 
 class _Supervisor:
@@ -49,9 +63,11 @@ class _Supervisor:
         reservation: Reservation,
         progress: Progress,
         stop: threading.Event,
+        logged: Callable[[Metrics], None],
     ) -> None:
         self._plan, self._device, self._reservation = plan, device, reservation
         self._progress, self._stop, self._settings = progress, stop, plan.recipe.cluster
+        self._logged = logged
         self._restarts = Restarts(self._settings.max_restarts, furthest=plan.first_step)
         self._restarts.by_role.update(dict.fromkeys([*reservation.layout.slots, "controller"], 0))
         self.gauges = Gauges(plan.recipe.job.name)
@@ -129,6 +145,8 @@ class _Supervisor:
         news, self._restarts = fetch_result(polled, "the controller", self._settings.call_timeout_s)
         for kind, content in news:
             getattr(self.gauges if kind in ("record", "saved") else self._progress, kind)(content)
+            if kind == "record":
+                self._logged(content)
         self.gauges.restarts(self._restarts.by_role)
 
     def _require_nodes_alive(self) -> None:
@@ -141,6 +159,7 @@ class _Supervisor:
         variables["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # each rank's echo of one reported failure
         return {
             "num_cpus": 0,
+            "scheduling_strategy": "DEFAULT",  # also where the driver is in a placement group
             "label_selector": {"ray.io/node-id": node},
             "runtime_env": {"env_vars": variables},
         }

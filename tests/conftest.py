@@ -40,7 +40,8 @@ def vlm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cosmos3(tmp_path_factory, vlm):
-    """Gives the folder of a tiny checkpoint: "nano" or "edge", with reasoners, or "distilled"."""
+    """Gives the folder of a tiny checkpoint: "nano" or "edge", with reasoners, "distilled",
+    or "causal", which is distilled too."""
     from tests.cosmos3 import write_checkpoint
 
     @functools.cache

@@ -27,6 +27,7 @@ VARIANTS = {
     "nano": {"sound_gen": True, "sound_dim": 4},
     "edge": {"hidden_act": "relu2", "qk_norm_for_text": False, "use_und_k_norm_for_gen": True},
     "distilled": {},
+    "causal": {},
 }
 
 
@@ -61,6 +62,9 @@ def write_checkpoint(folder, variant, reasoner=None):
     ).save_pretrained(folder)
     if variant == "distilled":
         (folder / "modular_model_index.json").write_text(json.dumps({"distilled_sigmas": SIGMAS}))
+    if variant == "causal":
+        regime = {"chunking": {"size": 1, "history": 1, "clip_frames": 9}, "sigmas": SIGMAS}
+        (folder / "cosmos_ray_regime.json").write_text(json.dumps(regime))
     return folder
 
 

@@ -75,7 +75,7 @@ def latent_batch(kinds):
         return rng.normal(size=shape).astype(np.float32)
 
     for key, kind in enumerate(kinds):
-        frames = 1 if kind == "picture" else 3
+        frames = {"picture": 1, "long": 4}.get(kind, 3)
         latents = normal(4, frames, 2 + key % 3, 3 + key % 2)  # odd sides are padded
         recordings = [Recording("vision", latents, 12.0, given=int(kind == "action"))]
         if kind == "sound":

@@ -13,14 +13,14 @@ from cosmos_ray.checkpoint.store import EXPORT_RECORD, Checkpoint
 from cosmos_ray.checkpoint.trained import TrainedModel, TrainedPolicy
 from cosmos_ray.checkpoint.weight_file import write_weights
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.cosmos3.card import MODULAR_INDEX
+from cosmos_ray.models.cosmos3.card import MODULAR_INDEX, REGIME
 from cosmos_ray.models.source import PIPELINE_INDEX, read_json, single_file
 from cosmos_ray.protocols.roles import EMA, LIVE
 from cosmos_ray.storage import Place, names_in, remove_tree, write_atomically
 from cosmos_ray.storage.copies import copy_out, drafted
 
 _INDEXES = (PIPELINE_INDEX, MODULAR_INDEX)
-_EARLIER = (EXPORT_RECORD, "config.json", "model*.safetensors*", "adapter_*", *_INDEXES)
+_EARLIER = (EXPORT_RECORD, REGIME, "config.json", "model*.safetensors*", "adapter_*", *_INDEXES)
 _WHICH = {EMA: " (the EMA weights)", LIVE: " (the live weights, not an EMA)"}
 
 

@@ -63,6 +63,10 @@ class DataSettings(DataSource):
     shuffle: bool = True
     workers: PositiveInt = 1
 
+    def has(self, key: str) -> bool:
+        """Whether it is set, here or for a source of the mixture."""
+        return any(getattr(source, key, None) for source in (self, *self.sources()))
+
     def sources(self) -> list[Self]:
         """The settings of each source, as if it were the only one."""
         return [self.model_copy(update=entry.overrides()) for entry in self.mixture] or [self]

@@ -20,10 +20,12 @@ from cosmos_ray.config.training import Patterns
 Law = Literal["auto", "logit_normal", "mode", "uniform"]
 
 
-class GeneratorSettings(ModelSettings):
+class GeneratorSource(ModelSettings):
     part: ClassVar[str] = "transformer"
     media: ClassVar[MediaSettings] = MediaSettings()  # type: ignore[misc]  # so it is no key
 
+
+class GeneratorSettings(GeneratorSource):
     from_scratch: bool = False
     reinit: Patterns = ()
     # For a checkpoint that Cosmos-Framework saved: where its other parts are, and which weights.
@@ -48,6 +50,10 @@ class NoiseSettings(Section):
 
     law: Law = "auto"
     shift: PositiveFloat | None = None
+
+
+class UniformNoise(NoiseSettings):
+    law: Law = "uniform"
 
 
 class FlowSampling(Section):
@@ -84,6 +90,8 @@ class FlowSettings(LoopSettings):
 
 
 class FlowRecipe(Recipe):
+    needs_many_steps: ClassVar[bool] = False  # it takes the model's output for the true velocity
+
     model: GeneratorSettings
     data: SceneData
     rollout: FlowRolloutSettings = FlowRolloutSettings()

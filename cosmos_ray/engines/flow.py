@@ -1,8 +1,9 @@
 """The one flow sampler. All guidance branches of all samples share each forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from cosmos_ray.engines.step_cache import Caching, StepCache
 from cosmos_ray.models.flow_schedule import Schedule
 from cosmos_ray.protocols.flow import FlowModel, FlowRow, flat
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,31 @@ class FlowJob:
     guides: tuple[Guide, ...] = ()  # each acts on the result of those before it
     normalize: bool = False  # guidance may turn the velocity, but not lengthen it
     caching: Caching | None = None
+    finished: tuple[FlowRow, ...] = ()  # chunks that its rows see, and the model has yet to read
+
+    @property
+    def active_guides(self) -> list[Guide]:
+        return [guide for guide in self.guides if any(map(guide.applies, self.schedule.timesteps))]
 
     @property
     def rows(self) -> list[FlowRow]:
-        steps = self.schedule.timesteps
-        return [self.row, *(guide.row for guide in self.guides if any(map(guide.applies, steps)))]
+        return [self.row, *(guide.row for guide in self.active_guides), *self.finished]
+
+
+def complete(
+    tasks: Sequence[Generator[FlowJob, list[Tensor], T]],
+    sample_all: Callable[[list[FlowJob]], list[list[Tensor]]],
+) -> list[T]:
+    """A task yields each job that it needs sampled, and is sent the latents. So all can batch."""
+    waiting, results = {task: next(task) for task in tasks}, {}
+    while waiting:
+        for task, latents in zip(list(waiting), sample_all(list(waiting.values())), strict=True):
+            try:
+                waiting[task] = task.send(latents)
+            except StopIteration as done:
+                results[task] = done.value
+                del waiting[task]
+    return [results[task] for task in tasks]
 
 
 @torch.no_grad()

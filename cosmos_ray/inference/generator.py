@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
-from cosmos_ray.engines.flow import FlowJob, sample
+from cosmos_ray.engines.flow import FlowJob, complete, sample
 from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.modes import actions, transfer, vision
 from cosmos_ray.inference.modes.scene import Result, Scene
@@ -26,18 +27,7 @@ class Generator:
     @torch.no_grad()
     def generate(self, scenes: Sequence[Scene], on_step: OnStep | None = None) -> list[Result]:
         self.timings["sampling"] = 0.0
-        tasks = [self._task(scene) for scene in scenes]
-        waiting = {task: next(task) for task in tasks}
-        results: dict[Task, Result] = {}
-        while waiting:
-            sampled = self.sample(list(waiting.values()), on_step)
-            for task, latents in zip(list(waiting), sampled, strict=True):
-                try:
-                    waiting[task] = task.send(latents)
-                except StopIteration as done:
-                    results[task] = done.value
-                    del waiting[task]
-        return [results[task] for task in tasks]
+        return complete(list(map(self._task, scenes)), partial(self.sample, on_step=on_step))
 
     def sample(self, jobs: list[FlowJob], on_step: OnStep | None) -> list[list[torch.Tensor]]:
         began = time.perf_counter()

@@ -75,8 +75,12 @@ def estimate(
     tables = 2 * width * config.get("vocab_size", 151_936) * (options.backend == "diffusers")
     vae_width = card.vae.get("decoder_base_dim") or card.vae.get("base_dim") or _WAN_WIDTH
     weights = size * (blocks * block + tables + _WAN_PARAMETERS * (vae_width / _WAN_WIDTH) ** 2)
-    remembered = load.text_tokens * layers * 2 * keys / math.gcd(config[_HEADS[1]], layout.cp)
-    tokens = load.tokens * math.ceil(load.rows / layout.groups) / load.rows
+    at_a_time, known = float(load.tokens), float(load.text_tokens)
+    if chunks := card.chunking:  # a chunk is read before the oldest is dropped
+        at_a_time *= min(chunks.size / (load.frames // 4 + 1), 1)
+        known += min(at_a_time * (chunks.history + 1), load.tokens)
+    remembered = known * layers * 2 * keys / math.gcd(config[_HEADS[1]], layout.cp)
+    tokens = at_a_time * math.ceil(load.rows / layout.groups) / load.rows
     sampling = max(tokens / layout.cp, load.text_tokens) * (6 * width + 3 * inner)
     sampling = max(sampling, tokens * _WHOLE_STATES * width)
     at_once = min(load.pixels, _TILE_PIXELS) if options.vae_tiling else load.pixels

@@ -39,8 +39,8 @@ class SpreadFlow:
         return adopt
 
     def read_only(self, rows: Sequence[FlowRow]) -> None:
-        texts = [FlowRow(row.text, ()) for row in rows]
-        self._crew.call(_RankFlow.read_only, self._flow, texts)
+        needed = [FlowRow(r.text, (), link=r.link) if r.link.name is None else r for r in rows]
+        self._crew.call(_RankFlow.read_only, self._flow, needed)
 
     def condition(self, rows: Sequence[FlowRow]) -> Any:
         return self._crew.keep(_RankFlow.condition, self._flow, rows)

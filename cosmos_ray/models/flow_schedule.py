@@ -15,6 +15,8 @@ _FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 class Schedule:
     """It remembers its steps, so each sample needs its own."""
 
+    last_input: Tensor  # the state that its latest step began at
+
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         scheduler.set_begin_index(0)  # it would look its first timestep up, and two may be equal
@@ -24,7 +26,7 @@ class Schedule:
     def step(self, index: int, velocity: Tensor, x: Tensor, noise: torch.Generator) -> Tensor:
         stochastic = self.scheduler.config.get("stochastic_sampling")
         options = {"generator": noise} if stochastic else {}
-        timestep = self.scheduler.timesteps[index]
+        timestep, self.last_input = self.scheduler.timesteps[index], x
         return self.scheduler.step(velocity[None], timestep, x[None], **options).prev_sample[0]
 
 

@@ -41,7 +41,7 @@ class Tuning:
         self._named = {plain_name(name): p for name, p in every if id(p) not in unused}
         self.rates: dict[str, float] = {}  # of each trained parameter, as a multiple of `lr`
         if spec.optimizer:
-            key = "critic.optimizer" if spec.value_head and not spec.robot else "rl.optimizer"
+            key = f"{spec.section}.optimizer"
             rates = self._rates(spec.optimizer, key, always=self._added | heads)
             if spec.value_lr:
                 if not spec.optimizer.lr:

@@ -155,6 +155,14 @@ def prefixed(prefix: str, metrics: Metrics) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
+def of_critic(metrics: Metrics) -> Metrics:
+    """Skipped updates count with the policy's; all else gets a name of its own."""
+    return {
+        name if name.endswith("_count") else name.replace("/", "/critic_"): value
+        for name, value in metrics.items()
+    }
+
+
 def means(sums: Metrics, count: int) -> Metrics:
     """From a trainer's sums, of which `loss` is divided already."""
     others = {name: total / count for name, total in sums.items() if name != "loss"}

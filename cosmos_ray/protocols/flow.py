@@ -5,8 +5,8 @@ know no modality. The state of several rows is theirs end to end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Track:
 
     def free(self) -> Tensor:
         """True for each value that is generated."""
+        if self.width is None and len(set(self.noisy)) == 1:
+            return torch.full_like(self.clean, self.noisy[0], dtype=torch.bool)
         mask = torch.zeros_like(self.clean, dtype=torch.bool)
         mask[: self.width, list(self.noisy)] = True
         return mask
@@ -70,12 +72,22 @@ class Recording:
         return Track(self.kind, clean, noisy, self.fps, self.domain, self.width, lead)
 
 
+class Link(NamedTuple):
+    """Where a chunk stands in its video."""
+
+    start: int = 0  # in latent frames
+    lag: int = 0  # how many latent frames its text has moved along
+    past: tuple[int, ...] = ()  # the names of the finished chunks that it sees
+    name: int | None = None  # once it is finished itself
+
+
 @dataclass(frozen=True, eq=False)
 class FlowRow:
     text: tuple[int, ...]
     tracks: tuple[Track, ...]
     context: tuple[Track, ...] = ()  # seen but not in the state: controls, a picture to edit
     aligned: bool = True  # the context shares the tracks' times, or else comes before them
+    link: Link = field(default_factory=Link)
 
     @property
     def frames(self) -> int:
@@ -97,10 +109,11 @@ class FlowQuery:
     rows: Sequence[FlowRow]
     x: Tensor
     t: Tensor  # by frame
+    frozen_past: bool = field(default=False, kw_only=True)  # no gradient to finished chunks
 
 
 class FlowModel(Protocol):
-    """The rows of one call never see each other."""
+    """The rows of one call never see each other, but for the finished chunks that they name."""
 
     def condition(self, rows: Sequence[FlowRow]) -> Any:
         """All that depends on neither the state nor the time. It serves any number of steps."""

@@ -159,3 +159,8 @@ class Model(Protocol):
 
     def save_assets(self, folder: Path) -> None:
         """Write all that an export needs besides the weights."""
+
+
+def token_copies(model: Model) -> int:
+    """How many times a pass holds each token of a row. A family need not say."""
+    return getattr(model, "token_copies", 1)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.generator import FlowRolloutSettings, FlowSampling
 from cosmos_ray.config.policy import PolicyRolloutSettings
+from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.robot import PolicyOverrides
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm, RolloutSettings, Sampling
 from cosmos_ray.config.sections import ModelSettings, Recipe
@@ -41,6 +42,8 @@ class TrainerSpec:
     reinit: tuple[str, ...] = ()  # patterns of the trained weights that start afresh
     robot: PolicyOverrides | None = None  # the conventions, if it is a robot's policy
     value_lr: float | None = None  # of a value head that trains beside a policy
+    section: str = "rl"  # that has its optimizer's keys, for messages
+    regime: Regime | None = None  # how a generator is to sample, if training changes that
 
     @classmethod
     def policy(cls, recipe: Recipe) -> TrainerSpec:
@@ -103,6 +106,8 @@ class FlowOrder:
     group_size: int
     seed: int
     shown: int = 0  # how many samples come with a transcript
+    decoded: bool = True
+    cut_short: bool = False  # a distilled model ends each sample at a step drawn at random
 
     def showing(self, samples: Sequence[Row]) -> list[Row]:
         """Those samples, in their order. Each prompt has one before any has two."""
@@ -142,7 +147,8 @@ class FlowRollout(Protocol):
     def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
         """A group of samples for each prompt, in order.
 
-        Their fields are the prompt's, with their own `recordings`, and `frames` and `fps`.
+        Their fields are the prompt's, with their own `recordings`. If decoded they have `frames`
+        and `fps`, and otherwise the state `last_input` at the `last_level` of their last step.
         """
 
 

@@ -1,18 +1,20 @@
 """One engine of a flow model: prompts in, groups of pictures or videos out."""
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Generator
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cosmos_ray.budget import runs_within
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
-from cosmos_ray.config.generator import FlowSampling
 from cosmos_ray.engines.base import require_complete
-from cosmos_ray.engines.flow import FlowJob, Guide, sample
+from cosmos_ray.engines.chunked import sampled
+from cosmos_ray.engines.flow import FlowJob, Guide, complete, sample
 from cosmos_ray.errors import RunError
 from cosmos_ray.models import flow_schedule
 from cosmos_ray.models.cosmos3.codecs import VideoCodec, as_frames
@@ -21,7 +23,7 @@ from cosmos_ray.models.cosmos3.fitting import covering
 from cosmos_ray.models.cosmos3.trainable import Cosmos3Generator
 from cosmos_ray.parallel.world import claim_device
 from cosmos_ray.protocols.batch import Batch, Fields, Payload, Transcript
-from cosmos_ray.protocols.flow import FlowRow
+from cosmos_ray.protocols.flow import FlowRow, Recording, Track
 from cosmos_ray.protocols.roles import FlowOrder, FlowRolloutSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.workers.follower import Follower
@@ -59,43 +61,51 @@ class FlowRolloutWorker(Follower):
         asked = prompts.fetch([row for row in prompts.rows if row.group in groups])
         payload: Payload = {}
         for batch in runs_within(self._settings.batch_tokens, rows, lambda row: row.cost):
-            jobs = [
-                self._job(asked[row.group], order.sampling, seed_for(order.seed, row.id))
-                for row in batch
-            ]
-            self._flow.read_only([row for job in jobs for row in job.rows])
-            for row, latents in zip(batch, sample(self._flow, jobs), strict=True):
-                payload[row.id] = self._finished(asked[row.group], latents)
+            tasks = [self._task(asked[r.group], order, seed_for(order.seed, r.id)) for r in batch]
+            payload |= zip((row.id for row in batch), complete(tasks, self._sample), strict=True)
         if self._device.type == "cuda":  # the trainer's turn
             self._flow.read_only([])
             torch.cuda.empty_cache()
         shown = [_transcript(payload[row.id]) for row in order.showing(every) if row.id in payload]
         return Batch(tuple(rows), transcripts=tuple(shown)), payload
 
-    def _job(self, fields: Fields, sampling: FlowSampling, seed: int) -> FlowJob:
-        card, shift = self._card, sampling.shift or fields["shift"]
-        tracks = [
-            r.track(torch.tensor(r.latents, device=self._device)) for r in fields["recordings"]
-        ]
-        row, native = (
-            FlowRow(fields["text"], tuple(tracks)),
-            card.pipeline.get("use_native_flow_schedule"),
-        )
-        schedule = (
-            flow_schedule.distilled(card.scheduler, card.sigmas)
-            if card.sigmas
-            else flow_schedule.unipc(card.scheduler, sampling.num_steps, shift, bool(native))
-        )
-        guide = Guide(replace(row, text=fields["no_text"]), sampling.guidance)
-        return FlowJob(row, schedule, torch.Generator().manual_seed(seed), (guide,))
+    def _sample(self, jobs: list[FlowJob]) -> list[list[Tensor]]:
+        self._flow.read_only([row for job in jobs for row in job.rows])
+        return sample(self._flow, jobs)
 
-    def _finished(self, fields: Fields, latents: Sequence[torch.Tensor]) -> Fields:
+    def _task(
+        self, fields: Fields, order: FlowOrder, seed: int
+    ) -> Generator[FlowJob, list[Tensor], Fields]:
+        job = self._job(fields, order, seed)
+        latents, last_input = yield from sampled(job, self._card.chunking)
         if not all(each.isfinite().all() for each in latents):
             raise RunError("The model sampled NaN or infinity. Lower rl.optimizer.lr.")
         pairs = zip(fields["recordings"], latents, strict=True)
         made = tuple(replace(asked, latents=own.cpu().numpy()) for asked, own in pairs)
-        frames = as_frames(self._codec.decode(latents[0]))
-        return fields | {"recordings": made, "frames": frames, "fps": made[0].fps}
+        if order.decoded:
+            more = {"frames": as_frames(self._codec.decode(latents[0])), "fps": made[0].fps}
+        else:
+            state, level = last_input.flatten().cpu().numpy(), job.schedule.sigmas[-2]
+            more = {"last_input": state, "last_level": level}
+        return fields | {"recordings": made} | more
+
+    def _job(self, fields: Fields, order: FlowOrder, seed: int) -> FlowJob:
+        def on_device(recording: Recording, given: int) -> Track:
+            return recording.track(torch.tensor(recording.latents, device=self._device), given)
+
+        card, sampling = self._card, order.sampling
+        tracks = tuple(on_device(each, 0) for each in fields["recordings"])
+        controls = tuple(on_device(each, each.frames) for each in fields.get("controls", ()))
+        row = FlowRow(fields["text"], tracks, controls)
+        if sigmas := card.sigmas:
+            steps = random.Random(seed).randint(1, len(sigmas)) if order.cut_short else None
+            schedule = flow_schedule.distilled(card.scheduler, sigmas[:steps])
+        else:
+            shift = sampling.shift or fields["shift"]
+            native = bool(card.pipeline.get("use_native_flow_schedule")) and not controls
+            schedule = flow_schedule.unipc(card.scheduler, sampling.num_steps, shift, native)
+        guide = Guide(replace(row, text=fields["no_text"]), sampling.guidance)
+        return FlowJob(row, schedule, torch.Generator().manual_seed(seed), (guide,))
 
 
 def _transcript(fields: Fields) -> Transcript:

@@ -21,7 +21,7 @@ from cosmos_ray.parallel.division import Division
 from cosmos_ray.parallel.mesh import Mesh
 from cosmos_ray.parallel.world import Rendezvous, World, claim_device
 from cosmos_ray.protocols.batch import Batch, Metrics, Payload, Row
-from cosmos_ray.protocols.model import MicroBatch, Objective, Probe, Sums
+from cosmos_ray.protocols.model import MicroBatch, Objective, Probe, Sums, token_copies
 from cosmos_ray.protocols.roles import LIVE, START, TrainerSpec
 from cosmos_ray.storage import Place
 from cosmos_ray.storage.copies import staged
@@ -39,9 +39,9 @@ class TrainerWorker(Publisher):
         super().__init__(member, getattr(torch, spec.settings.precision(device)), place)
         self._spec, self._max_steps = spec, max_steps
         self._world = World(member.rank, member.size, self._device, member.address)
-        self._budget = spec.settings.token_budget(device)
         self._compiling = spec.settings.compile and device == "cuda"
         self.model = build_model(model_folder(spec.model), spec)
+        self._budget = -(-spec.settings.token_budget(device) // token_copies(self.model))
         self._tuning = Tuning(self.model, spec)
         self._saving: PendingSave | None = None
         self._copies = Copies({}, ())

@@ -135,9 +135,11 @@ def test_all_modes_in_one_batch_give_the_one_rank_samples(four, plan):
     assert_same(four(made, mixed, Layout(4, 2, 4)), made(SOLO, CPU, mixed))
 
 
-@pytest.mark.parametrize("model", ["edge", "distilled"])  # which draws new noise at each step
+@pytest.mark.parametrize(  # the last two draw new noise at each step
+    "model", ["edge", "distilled", pytest.param("causal", marks=pytest.mark.slow)]
+)
 def test_other_checkpoints_give_the_one_rank_sample(four, plan, model):
-    one = plan([{}], model=model)
+    one = plan([{"num_frames": 17} if model == "causal" else {}], model=model)
     assert_same(four(made, one, Layout(4, 2, 4)), made(SOLO, CPU, one))
 
 

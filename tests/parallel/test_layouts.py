@@ -82,6 +82,9 @@ def cases(tmp_path_factory, vlm, cosmos3):
             ]
             model = GeneratorSettings(path=str(cosmos3(name)))
             return Case(spec(model, 32), world.latent_batch(kinds), world.MATCHING)
+        if name == "causal":  # its last chunk's text has moved along
+            batch = world.latent_batch(["video", "picture", "long", "video"])
+            return Case(spec(GeneratorSettings(path=str(cosmos3(name))), 64), batch, world.MATCHING)
         if name in vision.PACKED:
             rows = [{"messages": chat} for chat in vision.chats(folder)]
             batch = support.encoded(support.write_recipe(folder, vlm(name), rows, "sft"))
@@ -130,7 +133,7 @@ def test_the_loss_and_the_gradients_are_one_ranks(ranks, cases, name, layout):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *product(["qwen2", *vision.PACKED, "edge"], ["tp+fsdp", "cp+fsdp", "pp+fsdp"]),
+        *product(["qwen2", *vision.PACKED, "edge", "causal"], ["tp+fsdp", "cp+fsdp", "pp+fsdp"]),
         *product(["qwen3", "cosmos3_omni", "nano"], MIXED),
     ],
 )

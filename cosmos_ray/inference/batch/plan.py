@@ -18,7 +18,7 @@ from cosmos_ray.inference.samples.resolve import Resolver
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.samples.stored import checked_defaults
 from cosmos_ray.inference.settings import GenerateSettings
-from cosmos_ray.models.cosmos3.card import KEY, Card, guess_card, read_card, source_of
+from cosmos_ray.models.cosmos3.card import KEY, Card, guess_card, read_card, regime_in, source_of
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, PUBLISHED, declared
 from cosmos_ray.models.cosmos3.lora import adapter_file, adapter_of_run, is_for_reasoner
 from cosmos_ray.models.policies.source import as_policy
@@ -111,6 +111,11 @@ def setup_for(settings: GenerateSettings, dry: bool = False) -> Setup:
             f"--backend diffusers: {source.path} has the pixel codec in place of a VAE, which "
             "Diffusers cannot load. Use --backend fast."
         )
+    if settings.backend == "diffusers" and card.regime:
+        raise UserError(
+            f"--backend diffusers: {source.path} has chunks or steps of its own, which Diffusers "
+            "does not know. Use --backend fast."
+        )
     _check_sizes(settings, card)
     setup = Setup(settings, card, embodiments, settings.guardrails.is_on(card.guardrails))
     if path is None or (dry and "://" in path):
@@ -140,6 +145,7 @@ def _check_sizes(settings: GenerateSettings, card: Card) -> None:
 def _as_trained(card: Card, adapter: str | None) -> Card:
     if adapter and (file := locate(adapter, "--adapter-path") / EMBODIMENTS_FILE).is_file():
         card = replace(card, embodiments=card.embodiments | declared(read_json(file), str(file)))
+    card = card.taught(regime_in(locate(adapter, "--adapter-path")) if adapter else None)
     return replace(card, defaults=checked_defaults(card), policy=trained_conventions(card, adapter))
 
 

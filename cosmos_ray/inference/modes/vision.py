@@ -1,5 +1,6 @@
 """Images and videos from text, from their first frames, or from a picture to edit."""
 
+from cosmos_ray.engines.chunked import sampled
 from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.sound import Soundtrack
 from cosmos_ray.inference.modes.studio import Studio, Task, noise_for, vision_track
@@ -15,5 +16,6 @@ def make(scene: Scene, studio: Studio) -> Task:
         given = list(sample.condition_frame_indexes_vision)
         latents = codec.opening(as_pixels(scene.pictures), max(given) + 1, scene.frames)
     tracks = [vision_track(scene, latents, given), *sound.tracks]
-    latents, *heard = yield studio.job(scene, noise_for(sample), tracks, context)
+    job = studio.job(scene, noise_for(sample), tracks, context)
+    latents, *heard = (yield from sampled(job, studio.parts.card.chunking)).latents
     return Result(as_frames(codec.decode(latents)), latents, sound.finished(heard))

@@ -1,6 +1,6 @@
 """A scene's final prompts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cosmos_ray.config.sizes import nearest_ratio
 from cosmos_ray.inference.modes.scene import Scene
@@ -17,6 +17,8 @@ class Wording:
 
 
 def wording_of(scene: Scene, card: Card) -> Wording:
+    if card.chunking:  # a longer video goes on as the clips did, and its prompt says no more
+        scene = replace(scene, frames=min(scene.frames, card.chunking.clip_frames))
     sample, negative = scene.sample, scene.sample.negative_prompt or ""
     size, timing = (scene.width, scene.height), (scene.frames, scene.fps)
     if sample.model_mode in ACTION_MODES:

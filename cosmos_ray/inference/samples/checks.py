@@ -33,6 +33,8 @@ def refusals(sample: Sample, asked: Sample, card: Card) -> Iterator[str]:
         return
     if card.sigmas and (sample.num_steps, sample.guidance) != (len(card.sigmas), 1):
         yield f"num_steps, guidance: {model} is distilled to {len(card.sigmas)} steps, unguided."
+    if card.chunking:
+        yield from _of_chunks(sample, model, card.chunking.size)
     if bool(asked.width) != bool(asked.height):
         yield "width, height: give both or neither."
     if mode in IMAGE_MODES and asked.num_frames not in (None, 1):
@@ -45,6 +47,27 @@ def refusals(sample: Sample, asked: Sample, card: Card) -> Iterator[str]:
         yield from _of_action(sample, card)
     elif mode in VIDEO_MODES:
         yield from _of_video(sample)
+
+
+def _of_chunks(sample: Sample, model: str, size: int) -> Iterator[str]:
+    mode = sample.model_mode
+    if mode in ACTION_MODES or (mode == "image2image" and not sample.hints):
+        yield f"model_mode: {model} is causal, and has no {mode}."
+    if sample.enable_sound:
+        yield f"enable_sound, sound_path: {model} is causal, and makes no sound."
+    if sample.hints and not sample.share_vision_temporal_positions:
+        yield f"share_vision_temporal_positions: {model} is causal, so it must be true."
+    given = sorted(set(sample.condition_frame_indexes_vision))
+    if given and (given != list(range(len(given))) or (len(given) - 1) % size):
+        yield (
+            f"condition_frame_indexes_vision: {model} goes on from whole chunks: latent frame 0, "
+            f"then {size} at a time."
+        )
+    if sample.hints and max(sample.num_first_chunk_conditional_frames - 1, 0) % (4 * size):
+        yield (
+            f"num_first_chunk_conditional_frames: {model} goes on from whole chunks: one frame, "
+            f"then {4 * size} at a time."
+        )
 
 
 def _of_video(sample: Sample) -> Iterator[str]:
@@ -115,6 +138,7 @@ def cautions(
     mode = "transfer" if sample.hints else sample.model_mode
     used = {key for group in sample.groups for key in group.model_fields}
     used -= {"shift"} if card.sigmas or sampler == "edm" else set()
+    used -= {"num_video_frames_per_chunk", "num_conditional_frames"} if card.chunking else set()
     used -= {"sigma_max"} if sampler != "edm" else set()
     used -= {"resolution"} if mode == "image2image" and not sample.width else set()
     if sample.hints and all(hint.control_path for hint in sample.hints.values()):
@@ -143,7 +167,7 @@ def cautions(
             yield f"raw_action_dim: {sample.domain_name} usually has {body.raw_action_dim}."
     elif mode in VIDEO_MODES and not card.defaults:  # or else it is no published model
         most = TIERS[str(sample.resolution)].max_frames
-        if not 24 <= (sample.num_frames or 0) <= most:
+        if not (card.chunking or 24 <= (sample.num_frames or 0) <= most):
             yield f"num_frames: the model was trained on 24 to {most} at this resolution."
         if not 10 <= (sample.fps or 0) <= 30:
             yield "fps: the model was trained on 10 to 30."

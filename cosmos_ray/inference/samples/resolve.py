@@ -83,7 +83,8 @@ class Resolver:
             defaults["num_frames"] = 121 if card.is_edge else 189
             if asked.vision_path:
                 source = _kind_of(asked.vision_path) or str(mode).partition("2")[0]
-                defaults["condition_frame_indexes_vision"] = (0, 1) if source == "video" else (0,)
+                more = (card.chunking.size if card.chunking else 1) * (source == "video")
+                defaults["condition_frame_indexes_vision"] = tuple(range(1 + more))
         if asked.defaults_file:  # it takes the place of all but what no sample can do without
             defaults["shift"] = TIERS[str(asked.image_size) if mode in ACTION_MODES else tier].shift
         elif mode in VIDEO_MODES and not card.sigmas:
@@ -92,6 +93,8 @@ class Resolver:
             defaults |= defaults_for(asked, card)
         elif rules := card.policy_for(asked.domain_name):
             defaults |= rules.model_dump(include=OF_A_POLICY) | {"image_size": rules.resolution}
+        if asked.hints and card.regime:
+            defaults["control_guidance"] = 1.0
         return defaults | ({"num_steps": len(card.sigmas), "guidance": 1.0} if card.sigmas else {})
 
     def _derived(self, sample: Sample) -> Layer:

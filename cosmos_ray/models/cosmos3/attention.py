@@ -1,4 +1,4 @@
-"""The one attention function of both towers: each row sees its own text and its own tokens."""
+"""The one attention function of both towers: each row sees its text, its past and itself."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -16,14 +16,16 @@ CUDNN_FROM_TOKENS = 512
 _FUSED = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
 
-def attend(heads: Heads, lengths: Sequence[int], texts: Sequence[Keys] | None = None) -> Tensor:
-    """Rows of these lengths lie end to end. Without `texts` they are text, and causal."""
+def attend(
+    heads: Heads, lengths: Sequence[int], known: Sequence[Sequence[Keys]] | None = None
+) -> Tensor:
+    """Rows of these lengths lie end to end. Without keys `known` before, they are causal text."""
     outputs = []
     rows = zip(*(states.split(list(lengths)) for states in heads[:3]), strict=True)
     for row, (query, key, value) in enumerate(rows):
-        if texts is not None:
-            key, value = torch.cat([texts[row][0], key]), torch.cat([texts[row][1], value])
-        outputs.append(_one_row(query, key, value, causal=texts is None))
+        if known is not None:
+            key, value = map(torch.cat, zip(*known[row], (key, value), strict=True))
+        outputs.append(_one_row(query, key, value, causal=known is None))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

@@ -1,12 +1,14 @@
 """What a checkpoint is and can do, from its small files alone. Needs no torch."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.regime import FOUR_STEPS, Chunking, Regime
 from cosmos_ray.config.sections import ModelSource
+from cosmos_ray.config.validate import validate
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.hub import HUB_NAME
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
@@ -21,17 +23,18 @@ from cosmos_ray.models.source import (
     read_json,
     shard_names,
 )
-from cosmos_ray.storage import locate, names_in
+from cosmos_ray.storage import Place, locate, names_in
 from cosmos_ray.storage.runs import last_stage
 
 KEY = "--checkpoint-path"
 MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE_PROMPT = "assets/negative_prompt.json"
 SAMPLE_DEFAULTS = "cosmos_ray_defaults.json"
+REGIME = "cosmos_ray_regime.json"
 SMALL_FILES = (
     *(PIPELINE_INDEX, MODULAR_INDEX, "config.json", "scheduler/scheduler_config.json"),
     *(f"{part}/config.json" for part in ("transformer", "vae", "sound_tokenizer")),
-    *(NEGATIVE_PROMPT, EMBODIMENTS_FILE, MEDIA_RECORD, SAMPLE_DEFAULTS),
+    *(NEGATIVE_PROMPT, EMBODIMENTS_FILE, MEDIA_RECORD, SAMPLE_DEFAULTS, REGIME),
 )
 NAMES = (
     *(f"Cosmos3-{size}" for size in ("Edge", "Nano", "Super")),
@@ -52,7 +55,6 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
     "nano": dict(zip(_SIZES, (36, 4096, 12288, 32), strict=True)) | {"sound_gen": True},
 }
 _DISTILLED_TIERS = {"super-text2image-4step": "768", "super-image2video-4step": "480"}
-_FOUR_STEPS = (1.0, 0.9375, 5 / 6, 0.625)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,19 @@ class Card:
     key: str = KEY  # the setting that names it, for messages
     guessed: bool = False
     policy: Conventions | None = None  # what a run here taught its action layers
+    regime: Regime | None = None  # what a run here taught it of sampling
+
+    @property
+    def chunking(self) -> Chunking | None:
+        return self.regime.chunking if self.regime else None
+
+    def taught(self, regime: Regime | None) -> "Card":
+        """A causal model stays causal. Its steps are the new ones, whatever its scheduler says."""
+        if regime is None:
+            return self
+        regime = regime.model_copy(update={"chunking": regime.chunking or self.chunking})
+        scheduler = {} if regime.sigmas or self.sigmas else self.scheduler
+        return replace(self, regime=regime, sigmas=regime.sigmas, scheduler=scheduler)
 
     @property
     def is_edge(self) -> bool:
@@ -114,7 +129,7 @@ def guess_card(source: ModelSource) -> Card:
     """For when nothing may be fetched: the published model that the name suggests, else Nano."""
     name = source.path.rstrip("/").rpartition("/")[2].lower()
     shape = next((shape for size, shape in _PUBLISHED.items() if size in name), _PUBLISHED["nano"])
-    sigmas = _FOUR_STEPS if "4step" in name else ()
+    sigmas = FOUR_STEPS if "4step" in name else ()
     return Card(source, _SHARED | shape, sigmas=sigmas, guessed=True)
 
 
@@ -158,7 +173,23 @@ def read_card(source: ModelSource, key: str = KEY) -> Card:
         config(MEDIA_RECORD),
         config(SAMPLE_DEFAULTS),
         key,
-    )
+    ).taught(regime_in(folder))
+
+
+def card_of(model: ModelSource, adapter: str | None, key: str = "model.path") -> Card:
+    """Of a model that is to be trained further, with any saved adapter."""
+    return read_card(model, key).taught(regime_in(locate(adapter)) if adapter else None)
+
+
+def regime_in(folder: Place) -> Regime | None:
+    """Of an export, which may be an adapter's."""
+    if not (file := folder / REGIME).is_file():
+        return None
+    values = read_json(file)
+    try:
+        return validate(Regime, values)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
 
 
 def part_weights(card: Card, part: str) -> tuple[Path, list[str]]:

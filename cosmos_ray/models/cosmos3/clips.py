@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -85,6 +86,7 @@ class ClipEncoder(SceneEncoder):
             1 + len(hints)
         )
         tokens += self._sound_tokens(members[0])
+        words["example"] = replace(example, prompt=words["prompt"], clips=())  # for a reward
         return self.group(key, [words | member for member in members], tokens)
 
     def recorded(self, identity: Callable[[], Any], decode: Callable[[], Raw]) -> Fields:

@@ -1,4 +1,4 @@
-"""Cosmos3 for sampling alone: remembered prompts, compiled blocks, CUDA graphs and offload."""
+"""Cosmos3 for sampling alone: remembered keys, compiled blocks, CUDA graphs and offload."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Texts
+from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Known
 from cosmos_ray.models.cosmos3.offload import offload
 from cosmos_ray.parallel.context import ALONE, Context
 from cosmos_ray.protocols.flow import FlowRow
@@ -36,7 +36,7 @@ class FastFlow:
         away: Offload,
         context: Context = ALONE,
     ) -> None:
-        self._flow, self._texts = Cosmos3Flow(library, context), dict[tuple[int, ...], Any]()
+        self._flow, self._known = Cosmos3Flow(library, context), dict[Any, Any]()
         self.blocks = [*self._flow.text.blocks, *self._flow.generator.blocks]
         self._graphs = graphs and device.type == "cuda" and away != "layers"
         if device.type != "cuda":
@@ -59,16 +59,17 @@ class FastFlow:
 
     @torch.no_grad()
     def read_only(self, rows: Sequence[FlowRow]) -> None:
-        """Read these rows' texts in one pass, but for those that are known. Forget all others."""
-        texts = dict.fromkeys(row.text for row in rows)
-        self._texts = {text: keys for text, keys in self._texts.items() if text in texts}
-        self._read(rows)
+        """Read the texts that are new, and the finished chunks. Keep only what the rest need."""
+        self._keep(rows)
+        finished = [row for row in rows if row.link.name is not None]
+        self._known |= self._flow.remember(finished, self._read(rows))
+        self._keep([row for row in rows if row.link.name is None])
 
     def condition(self, rows: Sequence[FlowRow]) -> Replay:
         return Replay(self._flow.condition(rows, self._read(rows)))
 
     def velocity(self, x: Tensor, t: Tensor, replay: Replay) -> Tensor:
-        if not (self._graphs and replay.warm and sum(replay.condition.lengths) <= GRAPH_TOKENS):
+        if not (self._graphs and replay.warm and _is_worth_a_graph(replay.condition)):
             replay.warm = True  # nothing may be compiled or planned while a graph records
             return self._flow.velocity(x, t, replay.condition)
         if replay.recorded is None:
@@ -85,6 +86,16 @@ class FastFlow:
     def shortcut(self, x: Tensor, t: Tensor, replay: Replay) -> Tensor:
         return self._flow.shortcut(x, t, replay.condition)
 
-    def _read(self, rows: Sequence[FlowRow]) -> Texts:
-        self._texts |= self._flow.read(row.text for row in rows if row.text not in self._texts)
-        return self._texts
+    def _read(self, rows: Sequence[FlowRow]) -> Known:
+        self._known |= self._flow.read(row.text for row in rows if row.text not in self._known)
+        return self._known
+
+    def _keep(self, rows: Sequence[FlowRow]) -> None:
+        needed = {each for row in rows for each in (row.text, *row.link.past)}
+        self._known = {each: keys for each, keys in self._known.items() if each in needed}
+
+
+def _is_worth_a_graph(condition: Condition) -> bool:
+    """Each chunk of a video would need its own, for a few steps."""
+    chunks = any(row.link.past for row in condition.rows)
+    return sum(condition.lengths) <= GRAPH_TOKENS and not chunks

@@ -1,6 +1,7 @@
 """From latents to tokens and back, and where each token stands in time and space."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from cosmos_ray.protocols.flow import FlowRow, Track
 
 FRAMES_PER_LATENT = 4
+_grid_ids = lru_cache(32)(get_3d_mrope_ids_vae_tokens)
 
 
 def grid(track: Track, patch: int) -> tuple[int, int, int]:
@@ -22,18 +24,25 @@ def grid(track: Track, patch: int) -> tuple[int, int, int]:
 
 
 def as_tokens(latents: Tensor, patch: int) -> Tensor:
-    if latents.dim() == 2:
-        return latents.T
-    padded = F.pad(latents, (0, -latents.shape[3] % patch, 0, -latents.shape[2] % patch))
-    patches = padded.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
-    return patches.permute(1, 2, 4, 3, 5, 0).flatten(3).flatten(0, 2)
+    """For a stack of tracks of one shape: [tracks, tokens, width]."""
+    if latents.dim() == 3:
+        return latents.mT
+    padded = F.pad(latents, (0, -latents.shape[4] % patch, 0, -latents.shape[3] % patch))
+    patches = padded.unflatten(4, (-1, patch)).unflatten(3, (-1, patch))
+    return patches.permute(0, 2, 3, 5, 4, 6, 1).flatten(4).flatten(1, 3)
 
 
 def as_latents(tokens: Tensor, track: Track, patch: int) -> Tensor:
     if track.kind != "vision":
-        return tokens.T
-    patches = tokens.view(*grid(track, patch), patch, patch, -1).permute(5, 0, 1, 3, 2, 4)
-    return patches.flatten(4).flatten(2, 3)[:, :, : track.clean.shape[2], : track.clean.shape[3]]
+        return tokens.mT
+    patches = tokens.view(len(tokens), *grid(track, patch), patch, patch, -1)
+    whole = patches.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)
+    return whole[..., : track.clean.shape[2], : track.clean.shape[3]]
+
+
+def frame_time(row: FlowRow, config: Any) -> float:
+    """How far a latent frame of the row's video stands from the one before."""
+    return config.base_fps / row.tracks[0].fps if config.enable_fps_modulation else 1
 
 
 def positions(row: FlowRow, config: Any) -> Tensor:
@@ -41,7 +50,7 @@ def positions(row: FlowRow, config: Any) -> Tensor:
     start = len(row.text) + config.unified_3d_mrope_temporal_modality_margin
     placed = []
     for track in (*row.context, *row.tracks):
-        ids, end = get_3d_mrope_ids_vae_tokens(
+        ids, end = _grid_ids(
             *grid(track, config.latent_patch_size),
             temporal_offset=start,
             reset_spatial_indices=config.unified_3d_mrope_reset_spatial_ids,
@@ -54,4 +63,7 @@ def positions(row: FlowRow, config: Any) -> Tensor:
         placed.append(ids.float())
         if track in row.context and not row.aligned:
             start = end
-    return torch.cat(placed, dim=1)
+    places = torch.cat(placed, dim=1)
+    if row.link.start:
+        places[0] += row.link.start * frame_time(row, config)
+    return places

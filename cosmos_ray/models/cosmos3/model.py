@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos_ray.models.cosmos3.attention import attend, kernels_for
-from cosmos_ray.models.cosmos3.layout import as_latents, as_tokens, grid, positions
-from cosmos_ray.models.cosmos3.towers import Attend, Heads, Keys, Rope, Tower
+from cosmos_ray.models.cosmos3.layout import as_latents, as_tokens, frame_time, grid, positions
+from cosmos_ray.models.cosmos3.towers import Attend, Heads, Keys, Rope, Tower, rotated
 from cosmos_ray.parallel.context import ALONE, Context
-from cosmos_ray.protocols.flow import FlowRow, Kind, Track, flat
+from cosmos_ray.protocols.flow import FlowRow, Track, flat
 
-Texts = Mapping[tuple[int, ...], list[Keys]]  # by token ids, then by layer
+Known = Mapping[Any, list[Keys]]  # by a text's token ids or a finished chunk's name, then by layer
 
 
 @dataclass(frozen=True)
 class Condition:
     rows: tuple[FlowRow, ...]
-    attends: Sequence[Attend]  # by layer, each with the keys of the rows' texts
+    attends: Sequence[Attend]  # by layer, each with the keys of the rows' texts and pasts
     lengths: list[int]  # of each row, without its text
     rope: Rope
     time_of: Tensor  # each token's frame, counted from 1; 0 if it is clean
@@ -42,23 +43,41 @@ class Cosmos3Flow:
     def _weight(self) -> Tensor:
         return self.library.norm_moe_gen.weight
 
-    def read(self, texts: Iterable[tuple[int, ...]]) -> Texts:
+    def read(self, texts: Iterable[tuple[int, ...]]) -> Known:
         """Run the text tower once over all of these."""
-        keys: dict[tuple[int, ...], list[Keys]] = {text: [] for text in texts}
-        if not (lengths := list(map(len, keys))):
-            return keys
+        distinct = list(dict.fromkeys(texts))
+        if not (lengths := list(map(len, distinct))):
+            return {}
         with kernels_for(self._weight, longest=0):
-            _, layers = self._text_keys(list(keys), partial(attend, lengths=lengths))
-        while layers:
-            pieces = (states.split(lengths) for states in layers.pop(0))
-            for own, key, value in zip(keys.values(), *pieces, strict=True):
-                own.append((key.clone(), value.clone()))  # so that each can be dropped alone
-        return keys
+            _, layers = self._text_keys(distinct, partial(attend, lengths=lengths))
+        return dict(zip(distinct, _by_row(layers, lengths), strict=True))
 
-    def condition(self, rows: Sequence[FlowRow], texts: Texts | None = None) -> Condition:
-        texts = texts or self.read(row.text for row in rows)
-        lengths, layers = self._lengths(rows), zip(*(texts[row.text] for row in rows), strict=True)
-        return self._laid_out(rows, [partial(attend, lengths=lengths, texts=t) for t in layers])
+    def remember(self, finished: Sequence[FlowRow], known: Known) -> Known:
+        """Run the generator once over these chunks, for the keys that later ones attend to."""
+        if not finished:
+            return {}
+        condition, layers = self.condition(finished, known), list[Keys]()
+
+        def noting(heads: Heads, attend: Attend) -> Tensor:
+            layers.append((heads.key, heads.value))
+            return attend(heads)
+
+        noted = replace(condition, attends=[partial(noting, attend=a) for a in condition.attends])
+        x = flat([track.clean for row in finished for track in row.tracks])
+        hidden = self._embed(x, x.new_zeros(sum(row.frames for row in finished)), condition)
+        with kernels_for(self._weight, max(condition.lengths)):
+            self._generate(self.context.part(hidden), noted)
+        names = [row.link.name for row in finished]
+        return dict(zip(names, _by_row(layers, condition.lengths), strict=True))
+
+    def condition(self, rows: Sequence[FlowRow], known: Known | None = None) -> Condition:
+        known = known or self.read(row.text for row in rows)
+        by_row = [
+            zip(self._moved(known[r.text], r), *(known[name] for name in r.link.past), strict=True)
+            for r in rows
+        ]
+        lengths, layers = self._lengths(rows), zip(*by_row, strict=True)
+        return self._laid_out(rows, [partial(attend, lengths=lengths, known=k) for k in layers])
 
     def velocity(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         with kernels_for(self._weight, max(condition.lengths)):
@@ -79,6 +98,14 @@ class Cosmos3Flow:
         own = self.context.own_heads
         return hidden, [(own(key), own(value)) for key, value in layers]
 
+    def _moved(self, text: list[Keys], row: FlowRow) -> list[Keys]:
+        """The keys of the row's text, by layer, as if it stood later by the row's lag."""
+        if not row.link.lag:
+            return text
+        later = row.link.lag * frame_time(row, self.library.config)
+        rope = self._rope(torch.tensor([[later], [0], [0]]))
+        return [(rotated(key, *rope), value) for key, value in text]
+
     def _lengths(self, rows: Sequence[FlowRow]) -> list[int]:
         return [sum(map(self._tokens, (*row.context, *row.tracks))) for row in rows]
 
@@ -87,19 +114,19 @@ class Cosmos3Flow:
 
     def _laid_out(self, rows: Sequence[FlowRow], attends: Sequence[Attend]) -> Condition:
         places = [positions(row, self.library.config) for row in rows]
-        time_of, frames = [], 0
+        time_of, areas, frames = [], [], 0
         for row in rows:
             for track in (*row.context, *row.tracks):
                 count, *area = grid(track, self._patch)
-                own = (torch.arange(count) + frames + 1) * torch.tensor(track.noisy)
-                time_of.append(own.repeat_interleave(math.prod(area)))
+                time_of += [at * noisy for at, noisy in enumerate(track.noisy, frames + 1)]
+                areas += [math.prod(area)] * count
                 frames += count * (track in row.tracks)
         return Condition(
             tuple(rows),
             attends,
             self._lengths(rows),
             self._rope(torch.cat(places, dim=1)),
-            torch.cat(time_of).to(self._weight.device),
+            torch.from_numpy(np.repeat(time_of, areas)).to(self._weight.device),
             flat([track.free() for row in rows for track in row.tracks]),
         )
 
@@ -132,16 +159,16 @@ class Cosmos3Flow:
         library, rows = self.library, condition.rows
         moving = [track for row in rows for track in row.tracks]
         states = iter(x.split([track.clean.numel() for track in moving]))
-        tracks, tokens = [], []
-        for row in rows:
-            for track in (*row.context, *row.tracks):
-                latents = track.clean if track in row.context else next(states).view_as(track.clean)
-                tokens.append(as_tokens(latents.to(self._weight.dtype), self._patch))
-                tracks.append(track)
+        tracks = [track for row in rows for track in (*row.context, *row.tracks)]
+        latents = [
+            track.clean if track in row.context else next(states).view(track.clean.shape)
+            for row in rows
+            for track in (*row.context, *row.tracks)
+        ]
         waves = library.time_proj(t * (1000 * library.config.timestep_scale))
         times = library.time_embedder(waves.to(library.time_embedder.linear_1.weight.dtype))
         times = torch.cat([torch.zeros_like(times[:1]), times]).to(self._weight.dtype)
-        embedded = torch.cat(_by_kind(self._way_in, tracks, tokens))
+        embedded = torch.cat(_by_kind(self._way_in, tracks, latents))
         return embedded + F.embedding(condition.time_of, times)
 
     def _head(self, hidden: Tensor, condition: Condition) -> Tensor:
@@ -151,34 +178,47 @@ class Cosmos3Flow:
         pieces = hidden.split([self._tokens(track) for track, _ in every])
         tracks = [track for track, moves in every if moves]
         tokens = [piece for piece, (_, moves) in zip(pieces, every, strict=True) if moves]
-        outputs = zip(_by_kind(self._way_out, tracks, tokens), tracks, strict=True)
-        return flat([as_latents(*each, self._patch) for each in outputs]).float() * condition.free
+        return torch.cat(_by_kind(self._way_out, tracks, tokens)).float() * condition.free
 
-    def _way_in(self, tokens: Tensor, kind: Kind, domain: int) -> Tensor:
-        library = self.library
-        if kind == "vision":
+    def _way_in(self, latents: Tensor, like: Track) -> Tensor:
+        library, tokens = self.library, as_tokens(latents.to(self._weight.dtype), self._patch)
+        if like.kind == "vision":
             return library.proj_in(tokens)
-        if kind == "sound":
+        if like.kind == "sound":
             return library.audio_proj_in(tokens) + library.audio_modality_embed
-        return _in_domain(library.action_proj_in, tokens, domain) + library.action_modality_embed
+        embedded = _in_domain(library.action_proj_in, tokens, like.domain)
+        return embedded + library.action_modality_embed
 
-    def _way_out(self, tokens: Tensor, kind: Kind, domain: int) -> Tensor:
-        if kind == "action":
-            return _in_domain(self.library.action_proj_out, tokens, domain)
-        return (self.library.proj_out if kind == "vision" else self.library.audio_proj_out)(tokens)
+    def _way_out(self, tokens: Tensor, like: Track) -> Tensor:
+        library = self.library
+        if like.kind == "action":
+            tokens = _in_domain(library.action_proj_out, tokens, like.domain)
+        else:
+            tokens = (library.proj_out if like.kind == "vision" else library.audio_proj_out)(tokens)
+        return as_latents(tokens, like, self._patch).flatten(1)
+
+
+def _by_row(layers: list[Keys], lengths: list[int]) -> list[list[Keys]]:
+    """It empties `layers`, and copies, so that each row's keys can be dropped alone."""
+    rows: list[list[Keys]] = [[] for _ in lengths]
+    while layers:
+        pieces = (states.split(lengths) for states in layers.pop(0))
+        for own, key, value in zip(rows, *pieces, strict=True):
+            own.append((key.clone(), value.clone()))
+    return rows
 
 
 def _by_kind(
-    layer: Callable[[Tensor, Kind, int], Tensor], tracks: Sequence[Track], tokens: Sequence[Tensor]
+    way: Callable[[Tensor, Track], Tensor], tracks: Sequence[Track], values: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Each track's tokens through its layer, in one call for all the tracks that share it."""
-    alike: dict[tuple[Kind, int], list[int]] = {}
+    """Each track's values through `way`, as one stack for all the tracks of a kind and shape."""
+    alike: dict[Any, list[int]] = {}
     for at, track in enumerate(tracks):
-        alike.setdefault((track.kind, track.domain), []).append(at)
+        alike.setdefault((track.kind, track.domain, track.clean.shape), []).append(at)
     outputs: dict[int, Tensor] = {}
-    for (kind, domain), places in alike.items():
-        together = layer(torch.cat([tokens[at] for at in places]), kind, domain)
-        outputs.update(zip(places, together.split([len(tokens[at]) for at in places]), strict=True))
+    for places in alike.values():
+        together = way(torch.stack([values[at] for at in places]), tracks[places[0]])
+        outputs.update(zip(places, together.unbind(), strict=True))
     return [outputs[at] for at in range(len(tracks))]
 
 

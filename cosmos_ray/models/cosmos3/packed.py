@@ -35,7 +35,7 @@ class PackedFlow(Cosmos3Flow):
         text = hidden = None
         if carried is not None:
             text, hidden = carried.split(self.carried_tokens(query.rows))
-        text, condition = self.packed(query.rows, text)
+        text, condition = self.packed(query.rows, text, query.frozen_past)
         if hidden is None:
             hidden = self.context.part(self._embed(query.x, query.t, condition))
         hidden = self._generate(hidden, condition)
@@ -51,21 +51,45 @@ class PackedFlow(Cosmos3Flow):
 
     @torch.no_grad()
     def packed(
-        self, rows: Sequence[FlowRow], text: Tensor | None = None
+        self, rows: Sequence[FlowRow], text: Tensor | None = None, frozen_past: bool = False
     ) -> tuple[Tensor, Condition]:
-        """With the text's last states. Rows with one text share its keys."""
+        """With the text's last states. Rows with one text share its keys.
+
+        The finished chunks that any row sees are among the rows.
+        """
         like = self._weight
         texts = list(dict.fromkeys(row.text for row in rows))
         spans, lengths = _spans([len(text) for text in texts]), self._lengths(rows)
         causal = Packing(spans, spans, like, causal=True)
         text, layers = self._text_keys(texts, causal, None if text is None else text.detach())
-        own, words = _spans(lengths), dict(zip(texts, spans, strict=True))
+        layers, words = self._lagged(layers, dict(zip(texts, spans, strict=True)), rows)
+        own = _spans(lengths)
+        named = {row.link.name: span for row, span in zip(rows, own, strict=True)}
         seen = [
-            np.concatenate([words[row.text] + sum(lengths), span])
-            for row, span in zip(rows, own, strict=True)
+            np.concatenate([its + sum(lengths), *(named[name] for name in row.link.past), span])
+            for row, its, span in zip(rows, words, own, strict=True)
         ]
         packing = Packing(own, seen, like, causal=False)
+        if frozen_past:
+            packing.freeze(np.repeat([row.link.name is not None for row in rows], lengths))
         return text, self._laid_out(rows, [partial(packing, text=keys) for keys in layers])
+
+    def _lagged(
+        self, layers: list[Keys], spans: dict[tuple[int, ...], np.ndarray], rows: Sequence[FlowRow]
+    ) -> tuple[list[Keys], list[np.ndarray]]:
+        """The keys, then those of each text that has moved along; and where each row's are."""
+        parts, places, end = [layers], [], len(layers[0][0])
+        for row in rows:
+            span = spans[row.text]
+            if row.link.lag:
+                own = slice(span[0], span[-1] + 1)
+                parts.append(self._moved([(key[own], value[own]) for key, value in layers], row))
+                span, end = np.arange(end, end + len(span)), end + len(span)
+            places.append(span)
+        if len(parts) > 1:
+            by_layer = (zip(*layer, strict=True) for layer in zip(*parts, strict=True))
+            layers = [(torch.cat(keys), torch.cat(values)) for keys, values in by_layer]
+        return layers, places
 
 
 class Packing:
@@ -77,6 +101,8 @@ class Packing:
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(like.device)
 
+        self._frozen: Tensor | None = None
+        self._device = like.device
         self._causal, self._flash = causal, like.is_cuda and like.dtype != torch.float32
         if self._flash:
             lengths = [[len(row) for row in rows] for rows in (queries, keys)]
@@ -97,8 +123,14 @@ class Packing:
             self._batches.append(tuple(map(on_device, (asking, padded.clip(0), padded >= 0))))
         self._back = torch.cat([asking.flatten() for asking, _, _ in self._batches]).argsort()
 
+    def freeze(self, tokens: np.ndarray) -> None:
+        """No gradient is to pass through the keys of the tokens that are true here."""
+        self._frozen = torch.from_numpy(tokens).to(self._device).view(-1, 1, 1)
+
     def __call__(self, heads: Heads, text: Keys | None = None) -> Tensor:
         query, key, value = heads[:3]
+        if self._frozen is not None:
+            key, value = (torch.where(self._frozen, each.detach(), each) for each in (key, value))
         if text:
             key, value = torch.cat([key, text[0]]), torch.cat([value, text[1]])
         if self._flash:

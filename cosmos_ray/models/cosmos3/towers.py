@@ -28,18 +28,19 @@ Attend = Callable[[Heads], Tensor]
 Keys = tuple[Tensor, Tensor]  # and values
 
 
-def project(block: "Block", hidden: Tensor, cos: Tensor, sin: Tensor) -> Heads:
-    def rotated(states: Tensor) -> Tensor:
-        first, second = states.chunk(2, dim=-1)
-        return states * cos + torch.cat([-second, first], dim=-1) * sin
+def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = states.chunk(2, dim=-1)
+    return states * cos + torch.cat([-second, first], dim=-1) * sin
 
+
+def project(block: "Block", hidden: Tensor, cos: Tensor, sin: Tensor) -> Heads:
     normed = block.norm(hidden)
     query, key, value = (
         linear(normed).unflatten(1, (-1, cos.shape[-1])) for linear in (block.q, block.k, block.v)
     )
     key = block.k_norm(key)
-    shown = None if block.shown_norm is None else rotated(block.shown_norm(key))
-    return Heads(rotated(block.q_norm(query)), rotated(key), value, shown)
+    shown = None if block.shown_norm is None else rotated(block.shown_norm(key), cos, sin)
+    return Heads(rotated(block.q_norm(query), cos, sin), rotated(key, cos, sin), value, shown)
 
 
 def finish(block: "Block", hidden: Tensor, attended: Tensor) -> Tensor:

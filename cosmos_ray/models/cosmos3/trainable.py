@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cosmos_ray.models.cosmos3.card import read_card
+from cosmos_ray.models.cosmos3.card import REGIME, card_of
+from cosmos_ray.models.cosmos3.forcing import Forced
 from cosmos_ray.models.cosmos3.packed import PackedFlow
 from cosmos_ray.models.cosmos3.parts import Parts
 from cosmos_ray.models.cosmos3.recorder import Recorder
@@ -30,6 +31,8 @@ class Cosmos3Generator(nn.Module, Divisible):
         self.library, self.stored = empty_model(folder), StoredWeights(empty_model(folder), folder)
         self._folder, self._spec = folder, spec
         self._recorder: Recorder | None = None
+        self.card = card_of(spec.model, spec.adapters.path).taught(spec.regime)
+        self.token_copies = 2 if self.card.chunking else 1  # a noisy and a clean one
         self.anatomy, self._last = Anatomy.of(self.library.config, len(self.library.layers)), True
 
     @cached_property
@@ -41,7 +44,7 @@ class Cosmos3Generator(nn.Module, Divisible):
 
     def parts(self, device: torch.device) -> Parts:
         dtype = getattr(torch, self._spec.settings.precision(device.type))  # type: ignore[arg-type]
-        return Parts(read_card(self._spec.model, "model.path"), dtype, device)
+        return Parts(self.card, dtype, device)
 
     def prepare(self, fields: Fields, device: torch.device) -> Fields:
         self._recorder = self._recorder or Recorder(self.parts(device))
@@ -55,7 +58,8 @@ class Cosmos3Generator(nn.Module, Divisible):
         self._last = part.last
 
     def carried_tokens(self, micro: MicroBatch, query: FlowQuery) -> int:
-        return sum(self._flow.carried_tokens(query.rows))
+        forced = self._forced(query)
+        return sum(self._flow.carried_tokens((forced.query if forced else query).rows))
 
     def compile_blocks(self) -> None:
         self._flow.text.compile()
@@ -69,14 +73,19 @@ class Cosmos3Generator(nn.Module, Divisible):
         return self.stored.read(name, rows)
 
     def save_assets(self, folder: Path) -> None:
-        (folder := folder / self._spec.model.part).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(self._folder / "config.json", folder / "config.json")
+        (part := folder / self._spec.model.part).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._folder / "config.json", part / "config.json")
+        if self.card.regime:
+            (folder / REGIME).write_text(self.card.regime.model_dump_json(indent=2))
 
     def forward(
         self, micro: MicroBatch, query: FlowQuery, carried: Tensor | None = None
     ) -> tuple[Tensor, FlowQuery] | Tensor:
         """The velocity, and what it answers."""
-        result = self._flow(query, carried)
+        forced = self._forced(query)
+        result = self._flow(forced.query if forced else query, carried)
+        if forced and self._last:
+            result = forced.joined(result)
         # Add nothing times the layers of every modality: then all ranks reduce the same gradients.
         outer = (p for name, p in self.library.named_parameters() if not name.startswith("layers."))
         if torch.is_grad_enabled() and (
@@ -84,6 +93,9 @@ class Cosmos3Generator(nn.Module, Divisible):
         ):
             result = result + 0 * torch.stack(firsts).sum()
         return (result, query) if self._last else result
+
+    def _forced(self, query: FlowQuery) -> Forced | None:
+        return Forced(query, self.card.chunking) if self.card.chunking else None
 
     def idle_pass(self, tokens: int, device: torch.device) -> Tensor:
         return self.idle_loss(self(*self.idle_rows(tokens, device)))

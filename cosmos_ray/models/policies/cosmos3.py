@@ -72,6 +72,8 @@ class Cosmos3Acting(FlowPolicy):
             raise UserError(
                 f"model.path: {source.path} is distilled, and its steps are random already."
             )
+        if card.chunking:
+            raise UserError(f"model.path: {source.path} is causal, and makes no actions.")
         self.library = empty_generator(folder)
         self._flow, self._tokenizer = PackedFlow(self.library), tokenizer_of(card)
         self._ids = lru_cache(1024)(self._tokenized)

@@ -1,0 +1,43 @@
+"""A video as one job for the sampler, or as one for each chunk if the model is causal."""
+
+from collections.abc import Generator
+from copy import deepcopy
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cosmos_ray.config.regime import Chunking
+from cosmos_ray.engines.flow import FlowJob
+from cosmos_ray.protocols.chunks import Chain
+from cosmos_ray.protocols.flow import FlowRow
+
+
+class Sampled(NamedTuple):
+    latents: list[Tensor]  # by track
+    last_input: Tensor  # the first track, as the last step found it
+
+
+def sampled(whole: FlowJob, chunking: Chunking | None) -> Generator[FlowJob, list[Tensor], Sampled]:
+    """Each guidance branch has a history of its own, of the same latents."""
+    if chunking is None:
+        latents = yield whole
+        return Sampled(latents, _last_input(whole))
+    guides = whole.active_guides
+    chains = [Chain(row, chunking) for row in (whole.row, *(guide.row for guide in guides))]
+    pieces, inputs, finished = [], [], tuple[FlowRow, ...]()
+    for span in chains[0].spans:
+        row, *others = rows = [chain.chunk(span) for chain in chains]
+        own = tuple(replace(guide, row=each) for guide, each in zip(guides, others, strict=True))
+        schedule = deepcopy(whole.schedule)
+        job = replace(whole, row=row, schedule=schedule, guides=own, finished=finished)
+        (piece,) = yield job
+        finished = tuple(chain.finish(row, piece) for chain, row in zip(chains, rows, strict=True))
+        pieces.append(piece)
+        inputs.append(_last_input(job))
+    return Sampled([torch.cat(pieces, dim=1)], torch.cat(inputs, dim=1))
+
+
+def _last_input(job: FlowJob) -> Tensor:
+    return job.row.split(job.schedule.last_input)[0]

@@ -28,7 +28,9 @@ TEXT = "\n".join(PAGES.values())
 def compose_commands(text):
     """Returns the algorithms that the text's commands run."""
     algorithms = set()
-    for command in re.findall(r"cosmos[-_]ray train (\w+/[^`\n]*)", text.replace("\\\n", "")):
+    for command in re.findall(
+        r"cosmos[-_]ray train ((?!outputs/)\w+/[^`\n]*)", text.replace("\\\n", "")
+    ):
         recipe, *words = shlex.split(command, comments=True)
         loaded = load(recipe, [word for word in words if not word.startswith("--")])
         algorithms |= {each.algorithm for each in recipes_of(loaded)}

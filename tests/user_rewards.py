@@ -71,3 +71,13 @@ def waits_for_a_program(completion, pid_file):
     program = subprocess.Popen(["sleep", "600"])
     Path(pid_file).write_text(str(program.pid))
     return program.wait()
+
+
+def purity(video):
+    """1 for a clip that is all red or all blue, and 0 if its worst frame is their blend."""
+    gaps = [abs(video / 255 - colour).mean((1, 2, 3)) for colour in [(1, 0, 0), (0, 0, 1)]]
+    return 1 - 3 * min(gap.max() for gap in gaps)
+
+
+def is_red(video):
+    return float(video[..., 0].mean() > video[..., 2].mean())

@@ -6,6 +6,7 @@ from cosmos_ray.protocols.algorithm import Algorithm
 
 _CLASSES = {name: name.upper() for name in ("sft", "dpo", "grpo", "ppo", "opd", "nft")}
 _CLASSES |= {"flow_sft": "FlowSFT", "flow_dpo": "FlowDPO"}
+_CLASSES |= {"teacher_forcing": "TeacherForcing", "dcm": "DCM", "dmd": "DMD"}
 _CLASSES |= {"policy_sft": "PolicySFT", "joint_ppo": "JointPPO", "episode_grpo": "EpisodeGRPO"}
 ALGORITHMS = {name: f"{__name__}.{name}:{kind}" for name, kind in _CLASSES.items()}
 

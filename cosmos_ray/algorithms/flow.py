@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from cosmos_ray.config.generator import EmaSettings, FlowRecipe
-from cosmos_ray.protocols.batch import Batch, Metrics, Row
+from cosmos_ray.config.regime import Regime
+from cosmos_ray.protocols.batch import Batch, Metrics, Row, prefixed
 from cosmos_ray.protocols.roles import (
     EMA,
     LIVE,
@@ -27,6 +28,15 @@ def ema_decay(settings: EmaSettings, step: int) -> float:
     return float((1 - 1 / (step + settings.iteration_shift)) ** (exponent + 1))
 
 
+def scored_samples(
+    roles: Roles, rows: Batch, order: FlowOrder, weights: str, step: int
+) -> tuple[Batch, Metrics]:
+    batch, metrics = roles.reward().score(roles.flow_rollout().sample(rows, order, weights), step)
+    pairs = zip(batch.transcripts, order.showing(batch.rows), strict=True)
+    shown = tuple(replace(each, reward=row.reward) for each, row in pairs)
+    return replace(batch, transcripts=shown), metrics
+
+
 class RowMean:
     """The base of an objective that weighs all rows alike, whatever their size."""
 
@@ -40,8 +50,10 @@ class RowMean:
 
 
 class FlowAlgorithm:
-    def __init__(self, recipe: FlowRecipe, copies: tuple[str, ...] = ()) -> None:
-        self._recipe, self._rl = recipe, recipe.rl
+    def __init__(
+        self, recipe: FlowRecipe, copies: tuple[str, ...] = (), regime: Regime | None = None
+    ) -> None:
+        self._recipe, self._rl, self._regime = recipe, recipe.rl, regime
         self._copies = copies + (EMA,) * recipe.rl.ema.enabled
         self.rows_per_step = recipe.rl.batch_per_replica
         self.exported = EMA if recipe.rl.ema.enabled else LIVE  # the weights that are validated
@@ -49,7 +61,10 @@ class FlowAlgorithm:
     def roles(self) -> dict[str, RoleSpec]:
         recipe, validation = self._recipe, self._rl.validation
         trainer = replace(
-            TrainerSpec.policy(recipe), copies=self._copies, reinit=recipe.model.reinit
+            TrainerSpec.policy(recipe),
+            copies=self._copies,
+            reinit=recipe.model.reinit,
+            regime=self._regime,
         )
         rollout = {"rollout": FlowRolloutSpec(recipe.rollout)}
         return {"trainer": trainer, **(rollout if validation.enabled and validation.shown else {})}
@@ -68,6 +83,11 @@ class FlowAlgorithm:
         settings, sampling = self._rl.validation, self._recipe.validation_sampling()
         seed = seed_for(settings.seed, "validation")
         return FlowOrder(sampling, settings.sampling.n_generation, seed, settings.shown)
+
+    def judged(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
+        batch, metrics = scored_samples(roles, rows, self.validation_order(), self.exported, step)
+        kept = {k: v for k, v in metrics.items() if k.endswith(("_mean", "_std", "_count"))}
+        return batch, prefixed("val", kept)
 
     def showing(self, roles: Roles, rows: Batch) -> Batch:
         """With samples for the first held-out captions, at the sizes of their clips."""

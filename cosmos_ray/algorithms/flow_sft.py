@@ -40,6 +40,8 @@ class FlowSFTSettings(FlowSettings):
 
 
 class FlowSFTRecipe(OfflineFlowRecipe):
+    needs_many_steps: ClassVar[bool] = True
+
     data: ClipData
     rl: FlowSFTSettings = FlowSFTSettings()
 

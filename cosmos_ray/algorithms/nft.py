@@ -1,15 +1,14 @@
 """DiffusionNFT: a lagged policy samples a group for each prompt, and the rewards steer the flow."""
 
-from dataclasses import replace
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from cosmos_ray.algorithms.flow import FlowAlgorithm
+from cosmos_ray.algorithms.flow import FlowAlgorithm, scored_samples
 from cosmos_ray.algorithms.nft_loss import NFTLoss, NFTLossSettings, VelocityProbe, standardized
 from cosmos_ray.algorithms.noising import Noising
 from cosmos_ray.config.base import Section
-from cosmos_ray.config.generator import FlowRecipe, FlowSettings, FlowValidation, Law, NoiseSettings
+from cosmos_ray.config.generator import FlowRecipe, FlowSettings, FlowValidation, UniformNoise
 from cosmos_ray.config.sampling import RewardSettings, SomeRewardTerms
 from cosmos_ray.config.sections import Overlap, Recipe
 from cosmos_ray.protocols.algorithm import Goal
@@ -31,10 +30,6 @@ SHOWN_IN_TRAINING = 16
 class LagSettings(Section):
     update_every: PositiveInt = 10
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.0
-
-
-class UniformNoise(NoiseSettings):
-    law: Law = "uniform"
 
 
 class ShownValidation(FlowValidation):
@@ -86,7 +81,7 @@ class NFT(FlowAlgorithm):
         seed, every = seed_for(self.rl.seed, "rollout", step), self.rl.show_every
         shown = SHOWN_IN_TRAINING if every and (step == 1 or step % every == 0) else 0
         order = FlowOrder(self.recipe.rollout, self.rl.group_size, seed, shown)
-        batch, metrics = _scored_samples(roles, rows, order, OLD, step)
+        batch, metrics = scored_samples(roles, rows, order, OLD, step)
         scored = [row for group in batch.groups() for row in standardized(group)]
         return batch.with_rows(scored), prefixed("train", metrics)
 
@@ -105,15 +100,4 @@ class NFT(FlowAlgorithm):
         return merge_metrics(updates) | self.average(roles, step)
 
     def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
-        batch, metrics = _scored_samples(roles, rows, self.validation_order(), self.exported, step)
-        kept = {k: v for k, v in metrics.items() if k.endswith(("_mean", "_std", "_count"))}
-        return batch, prefixed("val", kept)
-
-
-def _scored_samples(
-    roles: Roles, rows: Batch, order: FlowOrder, weights: str, step: int
-) -> tuple[Batch, Metrics]:
-    batch, metrics = roles.reward().score(roles.flow_rollout().sample(rows, order, weights), step)
-    pairs = zip(batch.transcripts, order.showing(batch.rows), strict=True)
-    shown = tuple(replace(each, reward=row.reward) for each, row in pairs)
-    return replace(batch, transcripts=shown), metrics
+        return self.judged(roles, rows, step)

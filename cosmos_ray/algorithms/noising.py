@@ -24,6 +24,10 @@ def noise_level(law: str, shift: float, rng: random.Random) -> float:
     else:
         u = rng.random()
         t = 1 - u - (law == "mode") * MODE_SCALE * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
+    return shifted(t, shift)
+
+
+def shifted(t: float, shift: float) -> float:
     return shift * t / (1 + (shift - 1) * t)
 
 
@@ -43,6 +47,10 @@ class Noised(FlowQuery):
         """Over the generated values of each row. The others must be zero."""
         counts = [sum(track.generated for track in row.tracks) for row in self.rows]
         return sums_of(values, self.sizes) / values.new_tensor(counts)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """As a state."""
+        return torch.cat([own.expand(n) for own, n in zip(per_row, self.sizes, strict=True)])
 
 
 def sums_of(values: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -16,7 +16,7 @@ from cosmos_ray.config.base import Section
 from cosmos_ray.config.sampling import SomeRewardTerms
 from cosmos_ray.config.sections import OnlineRecipe, OnlineSettings, Recipe
 from cosmos_ray.config.training import OptimizerSettings
-from cosmos_ray.protocols.batch import Batch, Metrics, Row, merge_metrics, prefixed
+from cosmos_ray.protocols.batch import Batch, Metrics, Row, merge_metrics, of_critic, prefixed
 from cosmos_ray.protocols.model import MicroBatch, Sums, TokenScores
 from cosmos_ray.protocols.roles import Roles, RoleSpec, TrainerSpec
 from cosmos_ray.protocols.seeds import seed_for
@@ -84,7 +84,9 @@ class PPO(Online):
     def roles(self) -> dict[str, RoleSpec]:
         recipe, roles = self.recipe, super().roles()
         policy = TrainerSpec.policy(recipe)
-        roles["critic"] = replace(policy, optimizer=recipe.critic.optimizer, value_head=True)
+        roles["critic"] = replace(
+            policy, optimizer=recipe.critic.optimizer, value_head=True, section="critic"
+        )
         if self.rl.reference_kl_coef:
             roles["reference"] = TrainerSpec.reference(recipe)
         return roles
@@ -106,7 +108,7 @@ class PPO(Online):
         updates = []
         for minibatch in minibatches:
             loss = critic.backward(minibatch, ValueLoss(rl))["loss"]
-            updates.append({"train/value_loss": loss} | _of_critic(critic.step(step)))
+            updates.append({"train/value_loss": loss} | of_critic(critic.step(step)))
         if step > rl.critic_warmup_iterations:
             if len(minibatches) > 1:  # the weights will move, so note where they stood
                 batch, _ = actor.infer(batch, LogprobProbe("old_logprobs", objective.sampling))
@@ -129,11 +131,3 @@ class PPO(Online):
         if self.rl.reference_kl_coef:
             metrics["train/reference_kl_mean"] = means["kl"]
         return batch, replace(self.objective, mean=means["advantage"], std=std), metrics
-
-
-def _of_critic(metrics: Metrics) -> Metrics:
-    """Skipped updates count with the policy's; all else gets a name of its own."""
-    return {
-        name if name.endswith("_count") else name.replace("/", "/critic_"): value
-        for name, value in metrics.items()
-    }

@@ -15,6 +15,7 @@ from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.divisible import objection_to
 from cosmos_ray.parallel.memory import Footprint, Inventory
+from cosmos_ray.protocols.model import token_copies
 from cosmos_ray.protocols.roles import EngineSpec, TrainerSpec
 
 GIB = 2**30
@@ -128,8 +129,11 @@ class MemoryPlan:
         return {name: own.footprints(*place) for name, own in self._inventories.items()}
 
     def _tokens(self, settings: TrainerSettings) -> int:
-        packs = self._inventories["trainer"].packs_rows
-        return max(settings.token_budget(self._device) * packs, self._longest, 1)
+        packs, copies = (
+            self._inventories["trainer"].packs_rows,
+            token_copies(self._models["trainer"]),
+        )
+        return max(settings.token_budget(self._device) * packs, self._longest * copies, 1)
 
     def _engine(self, spec: EngineSpec, overlaps: bool) -> _Engine:
         own, library = spec.settings, self._models[spec.source].library

@@ -73,7 +73,7 @@ def _is_due(model: ModelSource, fetch: bool) -> bool:
 def _data_has(recipe: Recipe, key: str) -> bool:
     if isinstance(recipe, EpisodeRecipe):
         return key == "robot"
-    return any(getattr(source, key, None) for source in (recipe.data, *recipe.data.sources()))
+    return recipe.data.has(key)
 
 
 def check_reach(recipe: Recipe, trained: Sequence[str], progress: Progress) -> None:
@@ -173,7 +173,7 @@ def _picture_cut(model: ModelSource) -> list[object] | None:
 
 
 def _require_same_tokens(name: str, spec: TrainerSpec, policy: TrainerSpec) -> None:
-    if spec.foreign or spec.model == policy.model:
+    if spec.foreign or spec.model.part or spec.model == policy.model:
         return
     from cosmos_ray.models.language.tokenizer import Tokenizer
 

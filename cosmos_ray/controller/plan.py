@@ -25,6 +25,7 @@ from cosmos_ray.controller.model_check import (
     local_folders,
     pin_models,
 )
+from cosmos_ray.controller.regime_check import check_regime
 from cosmos_ray.controller.row_check import RowCheck
 from cosmos_ray.controller.team import layout_of
 from cosmos_ray.data.dataset import Dataset, load_dataset
@@ -109,6 +110,7 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
     Callbacks(recipe, algorithm.goal)
     check_reach(recipe, check_roles(specs, None if weights else progress), progress)
     check_engine_settings(recipe, specs)
+    check_regime(recipe, specs, progress)
     check = RowCheck(recipe, specs)
     if isinstance(recipe, EpisodeRecipe):
         data = policy.load_cases(recipe, spool)

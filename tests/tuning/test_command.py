@@ -165,7 +165,7 @@ def test_trials_of_different_sizes_take_turns_on_the_gpus(words, tmp_path):
 
 def test_a_search_on_s3_notices_a_trial_that_diverges(s3, words, tmp_path):
     words += [f"job.output_dir={BUCKET}/search", "rl.max_steps=6", "rl.validation.every_steps=2"]
-    words += [f"{LR}=1e-5,1e30"]
+    words += [f"{LR}=1e-5,1e39"]
     folder, log = locate(f"{BUCKET}/search/tune"), tmp_path / "log"
     with command_until(words, log, lambda: trials_in(folder)) as process:
         assert process.wait(300) == 0, log.read_text()

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from cosmos_ray.cluster.group import LocalGroup
 from cosmos_ray.cluster.session import ray_session
@@ -57,21 +58,28 @@ def run(
 
 def dry_run(
     recipe: Recipe, progress: Progress, config_only: bool, gpu_gib: float | None = None
-) -> None:
-    """Without a cluster to ask, `cluster.device=auto` and the cards' size go by this machine."""
+) -> dict[str, Any]:
+    """Without a cluster to ask, `cluster.device=auto` and the cards' size go by this machine.
+
+    Returns the digests of the rows and weights that it has read, by key.
+    """
     _show_notes(recipe, progress)
     device, gpu_gib = recipe.cluster.device, gpu_gib or _own_gpu_gib()
     if device == "auto":
         device = "cuda" if gpu_gib else "cpu"
     progress.say("\n".join([f"device: {device}", *layout_for(recipe, device).describe()]))
-    if not config_only:
-        from cosmos_ray.controller.memory_plan import MemoryPlan  # it imports the models
+    if config_only:
+        progress.say("The recipe is valid.")
+        return {}
+    from cosmos_ray.controller.memory_plan import MemoryPlan  # it imports the models
 
-        with _planned(recipe, progress, weights=False) as plan:
-            memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB)
-            progress.say("\n".join(memory.describe()))
-            _show_start(plan, progress)
-    progress.say("The recipe is valid." if config_only else "The recipe and its data are valid.")
+    with _planned(recipe, progress, weights=False) as plan:
+        memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB)
+        progress.say("\n".join(memory.describe()))
+        _show_start(plan, progress)
+    progress.say("The recipe and its data are valid.")
+    digests = {k: value for k, value in plan.identity.items() if k.endswith((".path", ".mixture"))}
+    return digests | {"rl.validation.data.path": plan.data.validation_fingerprint}
 
 
 def in_process(plan: Plan, progress: Progress, stop: threading.Event | None = None) -> RunResult:

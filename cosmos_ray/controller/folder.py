@@ -26,6 +26,8 @@ OUTPUTS = ("metrics.jsonl", "samples.jsonl", "samples", "export", "checkpoints")
 # Where a run happens, not what it computes. Model and data are compared by their contents.
 _INCIDENTAL = ("about.", "job.", "cluster.", "rl.resume")
 PLACES = ("model.path", "teacher.path", "adapters.path", ".revision", "data.path")
+_UPKEEP = ("trainer.", "rl.save_every", "rl.keep_", "rollout.placement")
+_RESOURCES = (".workers", ".cpus", ".threads")
 
 
 def check_folder(plan: Plan, progress: Progress) -> None:
@@ -112,6 +114,11 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     """By dotted key, as they are recorded, without those that say where a run happens."""
     recorded = leaves(yaml.safe_load(as_yaml(recipe)))
     return {key: value for key, value in recorded if not key.startswith(_INCIDENTAL)}
+
+
+def is_upkeep(key: str) -> bool:
+    """Whether a result still stands once this key has changed."""
+    return key.startswith(_UPKEEP) or key.endswith(_RESOURCES)
 
 
 def _changed_keys(plan: Plan) -> list[str]:

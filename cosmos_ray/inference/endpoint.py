@@ -22,6 +22,10 @@ NOT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
 
 
+class Unacceptable(UserError):
+    """The endpoint will not take this request, though it may take others."""
+
+
 class Purpose(NamedTuple):
     """What messages call an endpoint, and the variable that holds its token."""
 
@@ -95,8 +99,9 @@ class Endpoint:
             whole = json.loads(reply)
             choice = whole["choices"][0]
             cut_off, message = choice.get("finish_reason") == "length", choice["message"]
-            # A model that is cut off while it thinks has no content.
-            text = "" if cut_off and not message.get("content") else text_of(message)
+            # A reply that is filtered, or cut off while the model thinks, has no content.
+            withheld = cut_off or choice.get("finish_reason") == "content_filter"
+            text = "" if withheld and not message.get("content") else text_of(message)
             return Completion(text, cut_off, (whole.get("usage") or {}).get("completion_tokens"))
         except _MISSHAPEN:
             raise RunError(f"{self.url} sent no completion, but {reply[:300]!r}.") from None
@@ -117,7 +122,7 @@ class Endpoint:
 
     def _check(self, status: int, reply: str) -> None:
         if status != 200:
-            raise UserError(
+            raise (Unacceptable if status in (400, 413, 422) else UserError)(
                 f"{self.url} answered {status} {reply[:300]!r}. Check the URL, the model and "
                 f"{self.purpose.token_variable}."
             )

@@ -1,5 +1,7 @@
 """The process that the user started: checks a search, holds its folder, runs it and reports."""
 
+from typing import Any
+
 from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.controller import driver as training
 from cosmos_ray.controller.signals import stop_on_signals
@@ -16,8 +18,7 @@ from cosmos_ray.tuning.search import Search
 def dry_run(search: Search, progress: Progress) -> None:
     progress.say("\n".join(search.describe()))
     with patience(search.base.cluster.storage_timeout_s):
-        _check(search, progress, everything=True)
-        Ledger.open(search, progress)
+        Ledger.open(search, _check(search, progress, everything=True), progress)
     progress.say(f"folder: {search.folder}\nThe search is valid.")
 
 
@@ -25,9 +26,9 @@ def run(search: Search, progress: Progress) -> bool:
     """False when a signal stopped it early."""
     progress.say("\n".join(search.describe()))
     with patience(search.base.cluster.storage_timeout_s):
-        _check(search, progress, everything=False)
+        digests = _check(search, progress, everything=False)
         with lease(search.folder, progress.say) as held:
-            ledger = Ledger.open(search, progress)
+            ledger = Ledger.open(search, digests, progress)
             progress.say(f"folder: {search.folder}")
             # Ray reads some of its variables on import, so Tune is imported once they are set.
             with ray_session(search.base.cluster, progress), stop_on_signals() as stop:
@@ -36,6 +37,7 @@ def run(search: Search, progress: Progress) -> bool:
                 from cosmos_ray.tuning.schedule import Schedule
 
                 schedule = Schedule(search, ledger, held, progress)
+                schedule.tidy()
                 conduct(schedule, Room(search, progress), progress, stop)
                 schedule.running.clear()
                 schedule.save()
@@ -43,6 +45,11 @@ def run(search: Search, progress: Progress) -> bool:
     progress.say("\n".join(["", *table.as_lines(ledger), ""]))
     if best := ledger.best():
         progress.say("\n".join(table.verdict(ledger, best, search.folder)))
+    if schedule.recipe_changed:
+        raise UserError(
+            "The recipe's file has changed during the search, so no more trials were started. "
+            "Undo the change, and the same command continues."
+        )
     if schedule.has_more:
         progress.say("Stopped. The same command continues the search.")
     elif not best:
@@ -53,7 +60,7 @@ def run(search: Search, progress: Progress) -> bool:
     return not schedule.has_more
 
 
-def _check(search: Search, progress: Progress, everything: bool) -> None:
+def _check(search: Search, progress: Progress, everything: bool) -> dict[str, Any]:
     """The baseline's data and model, once, rather than as a failure of every trial."""
     names = [name for name in names_in(search.folder) if not name.startswith(".")]
     if names and LEDGER not in names:
@@ -62,7 +69,7 @@ def _check(search: Search, progress: Progress, everything: bool) -> None:
             "job.name or job.output_dir."
         )
     shown = _Filtered(progress, everything)
-    training.dry_run(search.recipe({}, "trial"), shown, config_only=False)
+    return training.dry_run(search.recipe({}, "trial"), shown, config_only=False)
 
 
 class _Filtered:

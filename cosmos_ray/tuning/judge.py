@@ -44,8 +44,11 @@ class Judge:
         self.hear(trial, record, step := int(record["step"]))
         if trial.state == "unfinished" and self._metric in record:
             trial.state = "finished"
-        elif trial.state == "unfinished":
+        elif trial.state == "unfinished" and self._metric.startswith(("val/", "train/")):
             self._diverged(trial, step)
+        elif trial.state == "unfinished":  # a callback's, which may only have left it out
+            trial.state = "failed"
+            trial.cause = f"It logged no finite {self._metric} at its last step, {step}."
 
     def _diverged(self, trial: Trial, step: int) -> None:
         trial.state, trial.cause = "diverged", f"{self._metric} is not finite at step {step}."

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from cosmos_ray.controller.folder import settings_of
+from cosmos_ray.controller.folder import is_upkeep, settings_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress, first_and_more
 from cosmos_ray.storage import Place, write_atomically
@@ -22,6 +22,7 @@ class Trial(BaseModel):
     scores: dict[int, float] = {}  # by step
     cause: str = ""
     cores: int | None = None  # its share on CPUs, kept so that it resumes to the same bits
+    kept: bool = False  # its weights, even if it is beaten
 
     @property
     def label(self) -> str:
@@ -47,16 +48,20 @@ class Ledger(BaseModel):
     higher_is_better: bool
     space: dict[str, str]
     settings: dict[str, Any]
+    digests: dict[str, Any] = {}  # of the baseline's rows and weights
     trials: list[Trial] = []
 
     @classmethod
-    def open(cls, search: Search, progress: Progress) -> Self:
+    def open(cls, search: Search, digests: dict[str, Any], progress: Progress) -> Self:
         """With the trials that the folder has, if they can be compared with new ones."""
         ledger = cls(
             metric=search.goal.metric,
             higher_is_better=search.goal.higher_is_better,
             space={key: dimension.written for key, dimension in search.space.items()},
-            settings=settings_of(search.base),
+            settings={
+                k: value for k, value in settings_of(search.base).items() if not is_upkeep(k)
+            },
+            digests=digests,
         )
         if not (path := search.folder / LEDGER).is_file():
             return ledger
@@ -78,7 +83,7 @@ class Ledger(BaseModel):
         for key, written in ledger.space.items():
             if written != before.space[key]:
                 progress.say(f"{key} was {before.space[key]}: only new trials follow the change")
-        ledger.trials = before.trials
+        ledger.trials, ledger.digests = before.trials, before.digests | digests
         for trial in ledger.trials:
             if trial.state == "failed" and search.settings.retry_failed:
                 trial.state, trial.cause = "unfinished", ""
@@ -111,4 +116,9 @@ class Ledger(BaseModel):
             for each in (before, self)
         )
         changed = [key for key in now if then.get(key, now[key]) != now[key]]
-        return [f"{key} was {then[key]} and is now {now[key]}" for key in changed]
+        replaced = [
+            k for k, digest in self.digests.items() if before.digests.get(k, digest) != digest
+        ]
+        return [f"{key} was {then[key]} and is now {now[key]}" for key in changed] + [
+            f"{key} has other contents" for key in replaced
+        ]

@@ -35,15 +35,23 @@ class Schedule:
         self.running: dict[int, Running] = {}
         self._used_up, self._due_at = False, float("inf")
         self._cleared: set[int] = set()
+        self.recipe_changed = False
+        for trial in ledger.trials:
+            trial.kept |= search.settings.keep_weights == "all"
 
     @property
     def has_more(self) -> bool:
         may_draw = len(self.ledger.trials) < self.search.settings.trials and not self._used_up
-        return may_draw or self._waiting() is not None
+        return (may_draw or self._waiting() is not None) and not self.recipe_changed
 
     def next_trial(self) -> Trial | None:
         """Those that were interrupted come first."""
-        if (waiting := self._waiting()) or not self.has_more:
+        if self.has_more and self.search.has_changed():
+            self.recipe_changed = True
+            self._progress.say("warning: the recipe's file has changed. No more trials will start.")
+        if not self.has_more:
+            return None
+        if waiting := self._waiting():
             return waiting
         search, trials = self.search, self.ledger.trials
         seed = search.settings.seed
@@ -58,6 +66,7 @@ class Schedule:
 
     def start(self, trial: Trial, recipe: Recipe) -> None:
         self.running[trial.number] = Running(trial, recipe)
+        trial.kept |= self.search.settings.keep_weights == "all"
         self.save()
         values = " ".join(as_overrides(trial.values)) + " (baseline)" * (not trial.number)
         self.say(trial, values)
@@ -108,8 +117,9 @@ class Schedule:
         if best := self.ledger.best():
             recipe = self.search.recipe(best.changes, "best")
             write_atomically(self.search.folder / table.BEST, as_yaml(recipe))
-        for trial in self.ledger.trials if self.search.settings.keep_weights == "best" else ():
-            needed = trial is best or trial.state in ("unfinished", "failed")  # these may resume
+        for trial in self.ledger.trials:
+            may_resume = trial.state in ("unfinished", "failed")
+            needed = trial is best or trial.kept or may_resume
             if not needed and trial.number not in self._cleared | self.running.keys():
                 for name in names_in(folder := self.search.folder / trial.label):
                     if name in ("checkpoints", "export") or name.startswith(START_PREFIX):

@@ -4,13 +4,16 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller import stages
 from cosmos_ray.controller.folder import settings_of
 from cosmos_ray.controller.plan import algorithm_of
+from cosmos_ray.controller.stages.handover import by_itself
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.algorithm import Goal
+from cosmos_ray.protocols.roles import RewardSpec
 from cosmos_ray.storage import locate
 from cosmos_ray.tuning.settings import TuneSettings
 from cosmos_ray.tuning.space import Choices, Values, as_overrides, split
@@ -22,10 +25,12 @@ class Search:
     def __init__(self, name: str, overrides: Sequence[str], settings: TuneSettings) -> None:
         self._name, self.settings = name, settings
         self._fixed, self.space = split(overrides)
-        self.base = _load(name, self._fixed)
+        self._recipes: dict[tuple[str, ...], Recipe] = {}  # so `best.yaml` is what has run
+        self.base = self._load(())
         if self.base.rl.resume != "auto":
             raise UserError("rl.resume: trials resume by themselves. Start them from a model.path.")
-        self.folder = locate(self.base.job.output_dir) / "tune"  # beside what `train` writes
+        own = f"tune_{settings.stage}" if settings.stage else "tune"
+        self.folder = locate(self.base.job.output_dir) / own  # beside what `train` writes
         self.own_goal = algorithm_of(self.base).goal
         self.goal = self._goal()
         self._require_fit(self.base)
@@ -33,12 +38,20 @@ class Search:
 
     def recipe(self, values: Values, label: str | None = None) -> Recipe:
         """With a `label`, as the run of that name in the search's folder."""
-        recipe = _load(self._name, self._fixed + as_overrides(values))
-        self._require_fit(recipe)
+        if (overrides := tuple(as_overrides(values))) not in self._recipes:
+            self._recipes[overrides] = self._load(overrides)
+        self._require_fit(recipe := self._recipes[overrides])
         if label:
             own = {"name": f"{recipe.job.name}_{label}", "output_dir": str(self.folder / label)}
             recipe = recipe.model_copy(update={"job": recipe.job.model_copy(update=own)})
         return recipe
+
+    def has_changed(self) -> bool:
+        """Each trial's recipe is composed from the files anew."""
+        try:
+            return self._load(()) != self.base
+        except UserError:
+            return True
 
     @property
     def grace_steps(self) -> int | None:
@@ -81,10 +94,13 @@ class Search:
                 f"Trials are compared by {metric}: set rl.validation.enabled=true, or choose "
                 "another --metric."
             )
-        if not self.settings.metric and algorithm_of(recipe).goal != self.own_goal:
+        if not recipe.rl.save_final:
+            raise UserError("rl.save_final=false would leave the best trial no weights.")
+        if not self.settings.metric and _measure_of(recipe) != _measure_of(self.base):
             raise UserError(
-                f"This changes what {metric} measures, so trials could not be compared. Choose a "
-                "--metric that keeps its meaning."
+                f"This changes what {metric} measures, so trials could not be compared. Name a "
+                "--metric that keeps its meaning, or held-out rows of their own in "
+                "rl.validation.data.path if it is the data that you search."
             )
 
     def _check(self, key: str) -> str:
@@ -93,7 +109,9 @@ class Search:
         if any(f"{plain}.".startswith(f"{part}.") for part in _NOT_SEARCHED):
             raise UserError(f"{key} does not change what a run learns. Give it one value.")
         dimension, own = self.space[key], settings_of(self.base)
-        found = json.dumps(own[plain], ensure_ascii=False) if plain in own else "its own"
+        value = own.get(plain, "its own")
+        is_word = plain not in own or (isinstance(value, str) and value.isidentifier())
+        found = value if is_word else json.dumps(value, ensure_ascii=False)
         same = [text for text in dimension.probes() if self._probe(key, text) == self.base]
         if len(same) == len(dimension.probes()):
             raise UserError(f"{key}={dimension.written}: none of these values changes the recipe.")
@@ -114,17 +132,22 @@ class Search:
         hint = " Search whole numbers with range(...)." * ("valid integer" in reason)
         raise UserError(f"{key}={self.space[key].written}: for {text}: {reason}{hint}")
 
+    def _load(self, overrides: Sequence[str]) -> Recipe:
+        loaded, wanted = stages.load(self._name, [*self._fixed, *overrides]), self.settings.stage
+        if not isinstance(loaded, stages.Staged):
+            if wanted:
+                raise UserError("--stage: the recipe has no stages.")
+            return loaded
+        by_name = {stage.name: stage for stage in loaded.stages}
+        if wanted not in by_name:
+            raise UserError(f"--stage: name the one to search, of {', '.join(by_name)}.")
+        return by_itself(by_name[wanted], loaded).model_copy(update={"job": loaded.job})
 
-def _load(name: str, overrides: Sequence[str]) -> Recipe:
-    """A recipe's only stage counts as the recipe."""
-    loaded = stages.load(name, overrides)
-    if not isinstance(loaded, stages.Staged):
-        return loaded
-    first, *later = loaded.stages
-    if later:
-        others = " ".join(f"stages.{stage.name}=null" for stage in later)
-        raise UserError(
-            f"stages: a search is over one stage. For {first.name}, add {others}. For a later one, "
-            "leave out the others likewise, and set model.path=RUN/stages/NAME to start from."
-        )
-    return first.recipe.model_copy(update={"job": loaded.job})
+
+def _measure_of(recipe: Recipe) -> tuple[Any, ...]:
+    """What its own metric is taken on, and by."""
+    algorithm, validation = algorithm_of(recipe), recipe.rl.validation
+    judges = [spec.terms for spec in algorithm.roles().values() if isinstance(spec, RewardSpec)]
+    held_out_from = recipe.data.model_dump(include={"path", "subset", "mixture"})
+    settings = validation.model_dump(exclude={"before_training", "every_steps", "batch_size"})
+    return algorithm.goal, judges, settings, validation.data.path or held_out_from

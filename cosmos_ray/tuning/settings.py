@@ -11,6 +11,7 @@ from cosmos_ray.errors import UserError
 
 class TuneSettings(Section):
     trials: int = Field(16, ge=2, description="in all, with the baseline; default: 16")
+    stage: Text | None = Field(None, description="the one to search, of a recipe with stages")
     parallel: PositiveInt | None = Field(
         None, description="trials at once; default: as many as the GPUs hold, or 2 on CPUs"
     )

@@ -2,9 +2,12 @@
 
 import copy
 import csv
+import json
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from cosmos_ray.cli.main import main
 from cosmos_ray.controller.plan import load_recipe
@@ -31,7 +34,7 @@ def checked():
 @pytest.fixture
 def search(checked, tmp_path):
     own = copy.copy(checked)
-    own.folder = tmp_path
+    own.folder, own.has_changed = tmp_path, lambda: False  # some tests edit its `base`
     return own
 
 
@@ -39,8 +42,8 @@ def search(checked, tmp_path):
 def opened(search):
     """Gives a schedule as the command makes it from the folder."""
     with lease(search.folder, print) as held:
-        yield lambda said=None: Schedule(
-            search, Ledger.open(search, said := said or support.Transcriber()), held, said
+        yield lambda said=None, **digests: Schedule(
+            search, Ledger.open(search, digests, said := said or support.Transcriber()), held, said
         )
 
 
@@ -125,6 +128,43 @@ def test_a_resume_takes_other_ranges_but_no_other_keys_or_settings(search, opene
         opened()
 
 
+def test_a_resume_may_mend_the_memory_but_not_replace_the_rows(search, opened):
+    play(opened(**{"data.path": "a"}), 3)
+    trainer = search.base.trainer.model_copy(update={"micro_batch_tokens": 64})
+    search.base = search.base.model_copy(update={"trainer": trainer})
+    assert len(opened(**{"data.path": "a"}).ledger.trials) == 1
+    with pytest.raises(UserError, match=r"data\.path has other contents"):
+        opened(**{"data.path": "b"})
+
+
+def test_weights_that_were_kept_outlast_a_rerun_without_the_flag(search, opened):
+    search.settings = TuneSettings(keep_weights="all")
+    play(schedule := opened(), 3), play(schedule, 2)
+    search.settings = TuneSettings()
+    play(opened(), 4)
+    kept = sorted(path.parent.name for path in search.folder.glob("*/checkpoints"))
+    assert kept == ["trial_000", "trial_001"]
+
+
+def test_an_edited_recipe_starts_no_trial_and_leaves_the_best_as_it_ran(tmp_path):
+    (path := tmp_path / "own.yaml").write_text("defaults: [/sft/quickstart, _self_]")
+    search = Search(str(path), [f"{LR}=1,2", f"job.output_dir={tmp_path}"], TuneSettings())
+    with lease(search.folder, print) as held:
+        said = support.Transcriber()
+        schedule = Schedule(search, Ledger.open(search, {}, said), held, said)
+        play(schedule, 3)
+        path.write_text(path.read_text() + "\nrl: {max_steps: 77}")
+        assert schedule.next_trial() is None and not schedule.has_more
+        schedule.tidy()
+    assert load_recipe(str(search.folder / "best.yaml")).rl.max_steps == search.base.rl.max_steps
+
+
+def test_every_flag_is_documented():
+    page = (support.ROOT / "docs/tune.md").read_text()
+    flags = [f"--{key.replace('_', '-')}" for key in TuneSettings.model_fields]
+    assert [flag for flag in flags if f"`{flag}`" not in page] == []
+
+
 def test_a_wrong_metric_ends_the_search_and_does_not_block_the_right_one(search, opened):
     right, search.goal = search.goal, type(search.goal)("val/los_avg", False)
     with pytest.raises(UserError, match=r"logs no val/los_avg\. Did you mean val/loss_avg"):
@@ -161,6 +201,11 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
         ("sft/quickstart rl.seed=1,2 --trials 1", "--trials: Input should be greater"),
         ("sft/quickstart rl.seed=1,2 --no-early-stop --reduction 2", "no effect"),
         ("sft/quickstart rl.ce_exponent=0.5,1", "changes what val/loss_avg measures"),
+        ("sft/quickstart rl.validation.max_samples=2,5", "changes what val/loss_avg measures"),
+        ("grpo/quickstart rl.reward=last_number,format", "changes what val/reward_mean measures"),
+        ("sft/quickstart rl.seed=1,2 rl.save_final=false", "the best trial no weights"),
+        ("sft/quickstart rl.seed=1,2 --stage a", "has no stages"),
+        ("distill/quickstart rl.seed=1,2", "of teacher, causal, consistent, matched"),
     ],
 )
 def test_mistakes_are_refused_before_ray_starts(words, reason, capsys):
@@ -181,13 +226,16 @@ def test_a_dry_run_checks_the_data_and_writes_nothing(tiny_model, tmp_path, caps
 
 
 @pytest.mark.slow
-def test_stages_are_searched_one_at_a_time(tmp_path):
-    (path := tmp_path / "two.yaml").write_text(
-        "defaults: [/sft/quickstart, _self_]\nstages: {a: {}, b: {rl: {optimizer: {lr: 0.5}}}}"
-    )
-    with pytest.raises(UserError, match=r"For a, add stages\.b=null"):
-        Search(str(path), [f"{LR}=1,2"], TuneSettings())
-    key = f"stages.b.{LR}"
-    search = Search(str(path), ["stages.a=null", f"{key}=interval(0,1)"], TuneSettings())
-    assert search.baseline == {key: "0.5"} and search.folder.parent.name == "two"
-    assert search.recipe({key: "0.25"}).rl.optimizer.lr == 0.25
+def test_a_stage_is_searched_from_what_the_earlier_ones_left(tiny_model, tmp_path):
+    recipe = support.write_recipe(tmp_path, tiny_model, rows=40, algorithm="sft")
+    stages = {"stages": {"a": {}, "b": {"rl": {"optimizer": {"lr": 0.5}}}}}
+    Path(recipe).write_text(json.dumps(yaml.safe_load(Path(recipe).read_text()) | stages))
+    fixed = ["rl.max_steps=1", "rl.validation.enabled=true"]
+    words = [*fixed, f"{LR}=interval(0,1)"]
+    with pytest.raises(UserError, match=r"stage b needs .*stages/a/export, which is not there"):
+        Search(recipe, words, TuneSettings(stage="b"))
+    support.train(recipe, *fixed)
+    search = Search(recipe, words, TuneSettings(stage="b"))
+    assert search.baseline == {LR: "0.5"} and search.folder == tmp_path / "run/tune_b"
+    trial = search.recipe({LR: "0.25"})
+    assert (trial.rl.optimizer.lr, trial.model.path) == (0.25, f"{tmp_path}/run/stages/a/export")

@@ -70,7 +70,8 @@ def dry_run(
 ) -> None:
     """The starting model stands in for the results that are not there yet."""
     if isinstance(loaded, Recipe):
-        return driver.dry_run(loaded, progress, config_only, gpu_gib)
+        driver.dry_run(loaded, progress, config_only, gpu_gib)
+        return
     for note in loaded.about.notes:
         progress.say(note)
     if not config_only:

@@ -3,11 +3,12 @@
 import yaml
 
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step, find_checkpoint
-from cosmos_ray.config.sections import ModelSource
+from cosmos_ray.config.sections import ModelSource, Recipe
 from cosmos_ray.config.stages import START
 from cosmos_ray.controller.model_check import RESOLVED
 from cosmos_ray.controller.stages import record
 from cosmos_ray.controller.stages.listing import Stage, Staged
+from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.roles import LIVE
 from cosmos_ray.storage import Place, locate
@@ -32,6 +33,21 @@ def hand_over(stage: Stage, staged: Staged, progress: Progress) -> dict[str, Mod
             if reference in stage.sources and exported_step(place) != record.finished_at(earlier):
                 _export(earlier, place, progress)
     return sources_for(stage, staged)
+
+
+def by_itself(stage: Stage, staged: Staged) -> Recipe:
+    """From what the earlier stages have left in the run's folder, whatever their keys are now."""
+    if not stage.after:
+        return stage.recipe
+    first = staged.stages[0]
+    sources = {START: _start_of(first)} if (first.folder / RESOLVED).is_file() else {}
+    for reference, source in stage.sources.items():
+        if reference != START and exported_step(locate(source.path)) is None:
+            raise UserError(
+                f"stage {stage.name} needs {source.path}, which is not there. Run `train` with "
+                "this recipe and job, at least until that stage begins."
+            )
+    return stage.recipe_with(sources)
 
 
 def _export(stage: Stage, target: Place, progress: Progress) -> None:

@@ -6,16 +6,13 @@ from typing import Any
 
 from cosmos_ray.checkpoint.store import CheckpointStore, exported_step
 from cosmos_ray.config.validate import dotted_keys
-from cosmos_ray.controller.folder import PLACES, settings_of
+from cosmos_ray.controller.folder import PLACES, is_upkeep, settings_of
 from cosmos_ray.controller.stages.listing import Stage, Staged
 from cosmos_ray.errors import UserError
 from cosmos_ray.storage import Place, names_in, write_atomically
 from cosmos_ray.storage.runs import STAGES
 
 RECORD = "stage.json"
-# A plain override reaches finished stages too, and the rest of a run may go on other machines.
-_UPKEEP = ("trainer.", "rl.save_every", "rl.keep_", "rollout.placement")
-_RESOURCES = (".workers", ".cpus", ".threads")
 
 
 @dataclass(frozen=True)
@@ -87,12 +84,12 @@ def _last_step(folder: Place, record: Record) -> int | None:
 
 
 def _settings(stage: Stage) -> dict[str, Any]:
-    """The same wherever the run's folder lies."""
+    """The same wherever the run's folder lies, and on whichever machines it goes on."""
     inside = f"{stage.folder.parent}/"
     return {
         key: value.replace(inside, f"{STAGES}/") if isinstance(value, str) else value
         for key, value in settings_of(stage.recipe).items()
-        if not key.startswith(_UPKEEP) and not key.endswith(_RESOURCES)
+        if not is_upkeep(key)
     }
 
 

@@ -13,7 +13,7 @@ from cosmos_ray.tuning.prompts.replies import REPLIES, Replies
 from cosmos_ray.tuning.prompts.report import PROMPT, REPORT, TEST_REPLIES, summary, write_report
 from cosmos_ray.tuning.prompts.rows import first_prompt, read_splits
 from cosmos_ray.tuning.prompts.search import Search, calls_of_a_round, read_template
-from cosmos_ray.tuning.prompts.settings import DATA_KEYS, PromptSettings
+from cosmos_ray.tuning.prompts.settings import DATA_KEYS, SPLITS, PromptSettings
 from cosmos_ray.tuning.prompts.views import views_for
 
 
@@ -71,6 +71,11 @@ def _folder(settings: PromptSettings) -> Place:
     names = set(names_in(folder))
     if (taken := names & {PROMPT, REPORT, TEST_REPLIES}) and REPLIES not in names:
         raise UserError(f"-o: {folder} has another {min(taken)}. Name another folder.")
+    for split in SPLITS:
+        if str(locate(getattr(settings, split), f"--{split}")) == str(folder):
+            raise UserError(
+                f"-o: a rerun would read the results as --{split}. Name another folder."
+            )
     start = settings.system_prompt_file
     if start and str(locate(start, "--system-prompt-file")) == str(folder / PROMPT):
         raise UserError("-o: the result would replace --system-prompt-file. Name another folder.")

@@ -22,6 +22,8 @@ def write_report(
     folder: Place, search: Search, examine: Examiner, test: Sequence[Question], about: dict
 ) -> dict[str, Any]:
     """The choice is made by now, and stands whatever these scores are."""
+    write_atomically(folder / PROMPT, search.best.prompt + "\n")  # in case the test fails
+    (folder / REPORT).unlink(missing_ok=True)
     pair = dict(zip(NAMES, (search.candidates[0], search.best), strict=True))
     scored: dict[Candidate, list[Verdict]] = {}
     for name, each in pair.items():
@@ -51,7 +53,6 @@ def write_report(
     write_atomically(
         folder / TEST_REPLIES, "".join(json.dumps(x, default=str) + "\n" for x in lines)
     )
-    write_atomically(folder / PROMPT, search.best.prompt + "\n")
     write_atomically(folder / REPORT, json.dumps(report, indent=2) + "\n")
     return report
 

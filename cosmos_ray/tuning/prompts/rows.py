@@ -27,6 +27,7 @@ class Question:
     system: str  # the row's own, which the prompt replaces
     turns: Messages  # the others
     key: str  # follows from those turns and their media's bytes
+    gist: str  # the same, whatever their spacing and letter case
 
     @property
     def shows(self) -> set[str]:
@@ -95,7 +96,9 @@ def _question(example: Example) -> Question:
     if not turns or turns[-1]["role"] != "user":
         raise UserError(f"{example.origin}: the prompt must end with a user's turn.")
     said = [(t["role"], [_identity(part, example.origin) for part in parts_of(t)]) for t in turns]
-    return Question(example, system, turns, xxhash.xxh3_128_hexdigest(json.dumps(said).encode()))
+    plain = [(role, [part.casefold().split() for part in parts]) for role, parts in said]
+    key, gist = (xxhash.xxh3_128_hexdigest(json.dumps(each).encode()) for each in (said, plain))
+    return Question(example, system, turns, key, gist)
 
 
 def _identity(part: dict[str, Any], origin: str) -> str:
@@ -113,10 +116,10 @@ def _identity(part: dict[str, Any], origin: str) -> str:
 
 def _require_apart(splits: Splits) -> None:
     for earlier, later in itertools.combinations(splits, 2):
-        seen = {each.key: each.example.origin for each in splits[earlier]}
-        if shared := [each for each in splits[later] if each.key in seen]:
+        seen = {each.gist: each.example.origin for each in splits[earlier]}
+        if shared := [each for each in splits[later] if each.gist in seen]:
             raise UserError(
                 f"--{later} shares {len(shared)} of its rows with --{earlier}: "
-                f"{shared[0].example.origin} asks what {seen[shared[0].key]} asks. Keep each "
+                f"{shared[0].example.origin} asks what {seen[shared[0].gist]} asks. Keep each "
                 "question in one split."
             )

@@ -1,5 +1,6 @@
 """GEPA's search for a prompt. It is given the training and validation rows, and no others."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
 from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError
+from cosmos_ray.inference.endpoint import Unacceptable
 from cosmos_ray.protocols.batch import as_turns
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.storage import locate
@@ -55,7 +57,8 @@ class Search:
         self._examine, self._reflector, self._progress = examine, reflector, examine.progress
         self.candidates: list[Candidate] = []  # those that were validated, the baseline first
         self.calls = self.rounds = self.cut_off_proposals = 0  # a saved reply is a call too
-        self._view, self._outcome = View(), ""
+        self._view, self._outcome, self._refused = View(), "", ""
+        self._has_reflected = False
         self._failure: Exception | None = None
 
     @property
@@ -100,8 +103,14 @@ class Search:
         self, batch: list[Question], candidate: dict[str, str], capture_traces: bool = False
     ) -> Any:
         activity = f"round {self.rounds}" if self.rounds else "first prompt"
-        verdicts = self._examine(candidate[_PART], self._view, batch, activity)
         self.calls += len(batch)
+        try:
+            verdicts = self._examine(prompt := candidate[_PART], self._view, batch, activity)
+        except Unacceptable:
+            if not self.rounds or any(prompt == each.prompt for each in self.candidates):
+                raise
+            self._refused = "the endpoint refused the new prompt"  # as too long, say
+            return gepa.EvaluationBatch([None] * len(batch), [-math.inf] * len(batch), None)
         traces = list(zip(batch, verdicts, strict=True))
         return gepa.EvaluationBatch(verdicts, [each.score for each in verdicts], traces)
 
@@ -125,13 +134,20 @@ class Search:
         values = (prompt, records, self._template)
         keys = ("current_instruction_doc", "dataset_with_feedback", "prompt_template")
         request = InstructionProposalSignature.prompt_renderer(dict(zip(keys, values, strict=True)))
-        reply = self._reflector.get([self.rounds, request], lambda: as_turns(request, "user"))
         self.calls += 1
+        try:
+            reply = self._reflector.get([self.rounds, request], lambda: as_turns(request, "user"))
+        except Unacceptable:
+            if not self._has_reflected:  # so the flags are the likelier cause
+                raise
+            self._refused = "the endpoint refused the reflection"
+            return None
+        self._has_reflected = True
         if reply.cut_off:
             self.cut_off_proposals += 1
             self._outcome = "the reflection was cut off at --reflection-max-tokens"
             return None
-        said = reply.text.rpartition("</think>")[2].strip()
+        said = reply.text.encode(errors="replace").decode().rpartition("</think>")[2].strip()
         text = InstructionProposalSignature.output_extractor(said)["new_instruction"]
         if not text or any(text == each.prompt for each in self.candidates):
             self._outcome = "the reflection gave no new prompt"
@@ -152,7 +168,7 @@ class Search:
         return lines if len(lines) > 1 else lines[0]
 
     def on_iteration_start(self, event: Mapping[str, Any]) -> None:
-        self.rounds, self._outcome = event["iteration"], "it did not finish"
+        self.rounds, self._outcome, self._refused = event["iteration"], "it did not finish", ""
 
     def on_evaluation_skipped(self, _event: Mapping[str, Any]) -> None:
         self._outcome = "every reply of the minibatch was right"
@@ -161,7 +177,7 @@ class Search:
         self._outcome = "the new prompt was no better on the minibatch"
 
     def on_valset_evaluated(self, event: Mapping[str, Any]) -> None:
-        if event["iteration"]:
+        if event["iteration"] and not self._refused:
             score = statistics.fmean(event["scores_by_val_id"].values())
             self.candidates.append(Candidate(event["candidate"][_PART], self._view, score))
             self._outcome = f"the new prompt scores {score:.4f} on validation"
@@ -169,7 +185,7 @@ class Search:
     def on_iteration_end(self, _event: Mapping[str, Any]) -> None:
         self._progress.say(
             f"round {self.rounds:3}  calls {self.calls}/{self._settings.max_calls}  "
-            f"best {self.best.validation_score:.4f}  {self._outcome}"
+            f"best {self.best.validation_score:.4f}  {self._refused or self._outcome}"
         )
 
     def log(self, _message: str) -> None:

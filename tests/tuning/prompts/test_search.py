@@ -79,6 +79,22 @@ def test_a_failure_is_no_score_and_a_rerun_asks_only_the_rest(tune, server, caps
     assert tune() == 2 and "is damaged" in capsys.readouterr().err
 
 
+def test_a_refused_prompt_or_reflection_costs_only_its_round(tune, server, capsys):
+    answer, proposals = server.answer, iter(["Too long, below 99", 400, "\ud83d Double below 20"])
+    server.reflect = lambda _: next(proposals)
+
+    def fussy(turns):
+        if "Too long" in text_of(turns[0]) and "12?" in text_of(turns[-1]):
+            return 400
+        return (None, "content_filter") if "13?" in text_of(turns[-1]) else answer(turns)
+
+    server.answer = fussy
+    assert tune() == 0 and scores("best") == (1, 0.25)
+    said = capsys.readouterr().out
+    assert "refused the new prompt" in said and "refused the reflection" in said
+    assert [each["prompt"] for each in report()["candidates"]] == ["", "? Double below 20"]
+
+
 def test_requests_overlap_and_time_out(tune, server, capsys):
     arrived, ended = threading.Barrier(2, timeout=5), threading.Event()
     server.answer = lambda _: (arrived.wait(), ended.wait(5), "late")[-1]
@@ -153,7 +169,8 @@ def test_a_video_is_sent_whole_and_images_reach_the_reflection(tune, server):
 @pytest.mark.parametrize(
     ("flags", "row", "cause"),
     [
-        ("", {"prompt": "Twice 11?"}, "x.jsonl, line 1 asks what"),
+        ("", {"prompt": "twice  11? "}, "x.jsonl, line 1 asks what"),
+        ("-o rows", {}, "would read the results as --train"),
         ("", {"answer": None}, "x.jsonl, line 1: it needs a label"),
         ("", {"system": "Mine."}, "system prompt differs"),
         ("", {"image": "x.jsonl"}, "line 1: cannot decode the image"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -25,6 +25,8 @@ class DistillSettings(FlowSettings):
 
 
 class DistillRecipe(FlowRecipe):
+    trains_on_samples: ClassVar[bool] = False
+
     data: ClipData
     rl: DistillSettings = DistillSettings()
     reward: RewardSettings = RewardSettings()
@@ -38,6 +40,16 @@ class DistillRecipe(FlowRecipe):
             raise ValueError("rl.reward only judges held-out samples: set rl.validation.enabled")
         return self
 
+    @model_validator(mode="after")
+    def _no_idle_role(self) -> Self:
+        samples = self.trains_on_samples or self.rl.reward or self.rl.validation.shown
+        for name, used in (("rollout", samples), ("reward", self.rl.reward)):
+            section = getattr(self, name)
+            if not used and not all(map(section.is_default, section.model_fields_set)):
+                other = " or rl.validation.shown" * (name == "rollout")
+                raise ValueError(f"{name} has no effect without rl.reward{other}")
+        return self
+
 
 class FewStepSettings(DistillSettings):
     sigmas: Annotated[Sigmas, Field(min_length=1)] = FOUR_STEPS
@@ -46,6 +58,8 @@ class FewStepSettings(DistillSettings):
 
 
 class FewStepRecipe(DistillRecipe):
+    distils: ClassVar[bool] = True
+
     @model_validator(mode="after")
     def _own_steps(self) -> Self:
         sections = {"rollout": self.rollout, "rl.validation.sampling": self.rl.validation.sampling}

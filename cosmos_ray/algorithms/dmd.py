@@ -62,6 +62,8 @@ class CriticSettings(Section):
 
 
 class DMDRecipe(FewStepRecipe):
+    trains_on_samples: ClassVar[bool] = True
+
     rl: DMDSettings = DMDSettings()
     teacher: GeneratorSource
     critic: CriticSettings = CriticSettings()
@@ -130,7 +132,7 @@ class DMD(Distilling):
         scored = self._scored(roles, samples(0), seed_for(rl.seed, "noise"))
         sums = roles.trainer().backward(scored, DistributionMatching(rl.teacher_guidance))
         own = prefixed("train", means(sums, len(scored.rows))) | self.step(roles, step)
-        return own | of_critic(merge_metrics(updates))
+        return merge_metrics([own, of_critic(merge_metrics(updates))])
 
     def held_out_loss(self, roles: Roles, batch: Batch) -> Metrics:
         seed = seed_for(self.rl.validation.seed, "validation")

@@ -31,6 +31,8 @@ class FlowDPOSettings(FlowSettings):
 
 
 class FlowDPORecipe(OfflineFlowRecipe):
+    needs_many_steps: ClassVar[bool] = True
+
     data: ClipPairData
     rl: FlowDPOSettings = FlowDPOSettings()
 

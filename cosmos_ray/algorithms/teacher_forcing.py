@@ -31,19 +31,22 @@ class TeacherForcingRecipe(DistillRecipe):
         """The last whole chunk of a clip must see what every later chunk of a long video will."""
         size, frames = self.rl.chunk_size, self.data.num_frames or 0
         most = (frames - 1) // (4 * size) - 1
-        if (history := self.rl.history_chunks or max(most, 1)) > most:
-            raise ValueError(
-                f"chunks of {size} latent frames with a history of {history} need "
-                f"data.num_frames={4 * size * (history + 1) + 1} or more. Raise it, or lower "
-                "rl.chunk_size or rl.history_chunks"
-            )
-        return Chunking(size=size, history=history, clip_frames=frames)
+        history = self.rl.history_chunks or max(most, 1)
+        return Chunking(size=size, history=history, clip_frames=max(frames, 1))
+
+    def least_frames(self) -> int:
+        return self.chunking().least_frames
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if self.rl.control_dropout and not self.data.controls:
             raise ValueError("rl.control_dropout has no effect without data.controls")
-        self.chunking()
+        if (chunks := self.chunking()).clip_frames < chunks.least_frames:
+            raise ValueError(
+                f"chunks of {chunks.size} latent frames with a history of {chunks.history} need "
+                f"data.num_frames={chunks.least_frames} or more. Raise it, or lower "
+                "rl.chunk_size or rl.history_chunks"
+            )
         return self
 
 

@@ -91,11 +91,16 @@ class FlowSettings(LoopSettings):
 
 class FlowRecipe(Recipe):
     needs_many_steps: ClassVar[bool] = False  # it takes the model's output for the true velocity
+    distils: ClassVar[bool] = False  # it teaches new steps, and keeps the model's chunks
 
     model: GeneratorSettings
     data: SceneData
     rollout: FlowRolloutSettings = FlowRolloutSettings()
     rl: FlowSettings = FlowSettings()
+
+    def least_frames(self) -> int:
+        """That some of its clips must have."""
+        return 0
 
     def validation_sampling(self) -> FlowSampling:
         own = self.rl.validation.sampling.model_dump(exclude={"n_generation"}, exclude_none=True)

@@ -30,6 +30,15 @@ class Chunking(Section):
         starts = [0, *range(1, frames, self.size), frames]
         return [slice(*ends) for ends in pairwise(starts)]
 
+    def whole(self, frames: int) -> int:
+        """So many frames of a video, rounded up to the end of a chunk."""
+        return frames + (1 - frames) % (4 * self.size)
+
+    @property
+    def least_frames(self) -> int:
+        """Of a clip whose last chunk has a full history."""
+        return 4 * self.size * (self.history + 1) + 1
+
     def lag(self, start: int) -> int:
         """Once the history is full, the text moves along, and no distance grows any further."""
         return max(start - 1 - self.history * self.size, 0)

@@ -12,6 +12,7 @@ from typing import Any
 
 from cosmos_ray.cluster.group import LocalGroup
 from cosmos_ray.cluster.session import ray_session
+from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
@@ -57,10 +58,15 @@ def run(
 
 
 def dry_run(
-    recipe: Recipe, progress: Progress, config_only: bool, gpu_gib: float | None = None
+    recipe: Recipe,
+    progress: Progress,
+    config_only: bool,
+    gpu_gib: float | None = None,
+    regime: Regime | None = None,
 ) -> dict[str, Any]:
     """Without a cluster to ask, `cluster.device=auto` and the cards' size go by this machine.
 
+    `regime` is what the model will have been taught by then.
     Returns the digests of the rows and weights that it has read, by key.
     """
     _show_notes(recipe, progress)
@@ -74,7 +80,7 @@ def dry_run(
     from cosmos_ray.controller.memory_plan import MemoryPlan  # it imports the models
 
     with _planned(recipe, progress, weights=False) as plan:
-        memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB)
+        memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB, regime)
         progress.say("\n".join(memory.describe()))
         _show_start(plan, progress)
     progress.say("The recipe and its data are valid.")

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.generator import FlowRolloutSettings
+from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.config.training import ParallelSettings, TrainerSettings
 from cosmos_ray.controller.plan import Plan, algorithm_of
@@ -33,9 +34,13 @@ class _Engine:
 
 
 class MemoryPlan:
-    def __init__(self, plan: Plan, device: Device, card_gib: float) -> None:
+    def __init__(
+        self, plan: Plan, device: Device, card_gib: float, regime: Regime | None = None
+    ) -> None:
         self._device, self._card, self._longest = device, card_gib * GIB, plan.longest_row
         self._settings, specs = plan.recipe.trainer, algorithm_of(plan.recipe).roles()
+        if regime and isinstance(trainer := specs["trainer"], TrainerSpec):
+            specs["trainer"] = replace(trainer, regime=regime)
         self._models, self._inventories = {}, {}
         for name, spec in specs.items():
             if isinstance(spec, TrainerSpec):

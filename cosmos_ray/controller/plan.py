@@ -25,7 +25,7 @@ from cosmos_ray.controller.model_check import (
     local_folders,
     pin_models,
 )
-from cosmos_ray.controller.regime_check import check_regime
+from cosmos_ray.controller.regime_check import check_lengths, check_regime
 from cosmos_ray.controller.row_check import RowCheck
 from cosmos_ray.controller.team import layout_of
 from cosmos_ray.data.dataset import Dataset, load_dataset
@@ -110,13 +110,14 @@ def make_plan(recipe: Recipe, spool: Path, progress: Progress, weights: bool = T
     Callbacks(recipe, algorithm.goal)
     check_reach(recipe, check_roles(specs, None if weights else progress), progress)
     check_engine_settings(recipe, specs)
-    check_regime(recipe, specs, progress)
+    check_regime(recipe, progress)
     check = RowCheck(recipe, specs)
     if isinstance(recipe, EpisodeRecipe):
         data = policy.load_cases(recipe, spool)
     else:
         data = load_dataset(recipe.data, recipe.rl.validation, check.fits, spool, progress)
     check.finish(progress)
+    check_lengths(recipe, data.training, progress)
     check_codecs(recipe, recipe.model, weights)
     recipe = robot.with_measured_statistics(recipe, data.training, progress)
     identity = {"algorithm": recipe.algorithm.rpartition(":")[2].lower(), "rl.seed": recipe.rl.seed}

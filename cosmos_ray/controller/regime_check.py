@@ -1,18 +1,20 @@
 """A generator that is causal or distilled, or teaches another, checked against its recipe."""
 
-from collections.abc import Mapping
+from typing import Any
 
-from cosmos_ray.config.generator import FlowRecipe
+from cosmos_ray.config.generator import FlowRecipe, GeneratorSource
 from cosmos_ray.config.sections import Recipe
+from cosmos_ray.data.rows import RowSet
 from cosmos_ray.errors import UserError
+from cosmos_ray.models import build_encoder
 from cosmos_ray.models.cosmos3.card import Card, card_of
 from cosmos_ray.progress import Progress
-from cosmos_ray.protocols.roles import RoleSpec, TrainerSpec
 
+MEASURED_ROWS = 64
 _LATENTS = ("_class_name", "scale_factor_spatial", "latents_mean", "latents_std")
 
 
-def check_regime(recipe: Recipe, specs: Mapping[str, RoleSpec], progress: Progress) -> None:
+def check_regime(recipe: Recipe, progress: Progress) -> None:
     if not isinstance(recipe, FlowRecipe):
         return
     card, path = card_of(recipe.model, recipe.rl.adapters.path), recipe.model.path
@@ -21,15 +23,37 @@ def check_regime(recipe: Recipe, specs: Mapping[str, RoleSpec], progress: Progre
             f"warning: {path} is distilled to {len(card.sigmas)} steps, and {recipe.algorithm} "
             "will undo the distillation. Train the model that it came from, and distil that again."
         )
+    if card.chunking and recipe.distils and recipe.data.num_frames != card.chunking.clip_frames:
+        progress.say(
+            f"warning: {path} learned its chunks on clips of {card.chunking.clip_frames} frames. "
+            "Set data.num_frames to that, or this run trains it on other lengths than it samples."
+        )
     for key in ("sound", "robot") if card.chunking else ():
         if recipe.data.has(key):
             raise UserError(f"data.{key}: {path} is causal, and makes pictures and video alone.")
-    for name, spec in specs.items():
-        if isinstance(spec, TrainerSpec) and not spec.optimizer and spec.model != recipe.model:
-            _require_fit_teacher(card_of(spec.model, None, f"{name}.path"), card)
+    check_teachers(recipe)
 
 
-def _require_fit_teacher(teacher: Card, student: Card) -> None:
+def check_teachers(recipe: Recipe) -> None:
+    for name, source in recipe:
+        if isinstance(source, GeneratorSource) and name != "model":
+            _require_fit(card_of(source, None, f"{name}.path"), card_of(recipe.model, None))
+
+
+def check_lengths(recipe: Recipe, rows: RowSet, progress: Progress) -> None:
+    """Of a few clips, from all over the data."""
+    if not (isinstance(recipe, FlowRecipe) and (least := recipe.least_frames())):
+        return
+    encoder: Any = build_encoder(recipe.model, recipe.data, None, recipe.rl.seed)
+    spread = range(0, len(rows), -(-len(rows) // MEASURED_ROWS))
+    if all(encoder.frames_of(example) < least for example in rows.examples(spread)):
+        progress.say(
+            f"warning: none of {len(spread)} clips that were opened has the {least} frames of a "
+            "chunk with its whole history, so longer videos would be poor. Lower data.num_frames."
+        )
+
+
+def _require_fit(teacher: Card, student: Card) -> None:
     from cosmos_ray.models.cosmos3.parts import tokenizer_of  # it imports torch
 
     who = f"{teacher.key}: {teacher.source.path}"

@@ -27,11 +27,11 @@ def sampled(whole: FlowJob, chunking: Chunking | None) -> Generator[FlowJob, lis
     guides = whole.active_guides
     chains = [Chain(row, chunking) for row in (whole.row, *(guide.row for guide in guides))]
     pieces, inputs, finished = [], [], tuple[FlowRow, ...]()
-    for span in chains[0].spans:
+    for at, span in enumerate(spans := chains[0].spans):
         row, *others = rows = [chain.chunk(span) for chain in chains]
         own = tuple(replace(guide, row=each) for guide, each in zip(guides, others, strict=True))
-        schedule = deepcopy(whole.schedule)
-        job = replace(whole, row=row, schedule=schedule, guides=own, finished=finished)
+        job = replace(whole, row=row, schedule=deepcopy(whole.schedule), guides=own)
+        job = replace(job, finished=finished, place=(at, len(spans)))
         (piece,) = yield job
         finished = tuple(chain.finish(row, piece) for chain, row in zip(chains, rows, strict=True))
         pieces.append(piece)

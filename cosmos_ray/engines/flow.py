@@ -37,6 +37,7 @@ class FlowJob:
     normalize: bool = False  # guidance may turn the velocity, but not lengthen it
     caching: Caching | None = None
     finished: tuple[FlowRow, ...] = ()  # chunks that its rows see, and the model has yet to read
+    place: tuple[int, int] = (0, 1)  # which of its video's chunks it is, and of how many
 
     @property
     def active_guides(self) -> list[Guide]:
@@ -81,6 +82,7 @@ def sample(
         return dict(zip(path_of, predicted.split(sizes), strict=True))
 
     steps = max(len(job.schedule.timesteps) for job in jobs)
+    chunk, chunks = (max(each) for each in zip(*(job.place for job in jobs), strict=True))
     for step in range(steps):
         moving = [path for path in paths if step < len(path.job.schedule.timesteps)]
         velocities = predict(model.velocity, [path for path in moving if path.begin(step)])
@@ -88,7 +90,7 @@ def sample(
         for path in moving:
             path.advance(step, velocities, shortcuts)
         if on_step:
-            on_step(step + 1, steps)
+            on_step(chunk * steps + step + 1, chunks * steps)
     return [path.job.row.split(path.x) for path in paths]
 
 

@@ -23,7 +23,7 @@ def too_large(limits: Limits, what: str) -> Refusal:
     return Refusal(413, f"{what} is over this server's limit of {limits.body_mib:g} MiB.")
 
 
-def check_sample(sample: Sample, limits: Limits) -> None:
+def check_sample(sample: Sample, limits: Limits, causal: bool = False) -> None:
     if sample.model_mode == "reasoner":
         require_within(limits, "tokens", "max_new_tokens", sample.max_new_tokens)
         return
@@ -41,7 +41,8 @@ def check_sample(sample: Sample, limits: Limits) -> None:
     require_within(limits, "pixels", "width x height", width * height)
     require_within(limits, "steps", "num_steps", sample.num_steps)
     key = "num_video_frames_per_chunk" if sample.hints else "num_frames"
-    if acts or sample.model_mode in VIDEO_MODES:
+    as_long_as_its_control = causal and sample.hints
+    if acts or (sample.model_mode in VIDEO_MODES and not as_long_as_its_control):
         require_within(limits, "frames", key, getattr(sample, key) or 1)
 
 

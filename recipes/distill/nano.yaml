@@ -26,6 +26,7 @@ rl:
     enabled: true
     every_steps: 250
     max_samples: 16
+    shown: 4
 
 stages:
   causal:

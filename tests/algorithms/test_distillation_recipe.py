@@ -21,7 +21,7 @@ def test_the_result_follows_a_longer_control(cluster, cosmos3, tmp_path, device)
     overrides += [f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", "data.workers=1"]
     overrides += ["data.width=64", "data.height=32", "data.num_frames=9"]
     overrides += ["rl.chunk_size=1", "rl.critic_updates=1", "rl.max_steps=2", "trainer.workers=1"]
-    overrides += ["rl.batch_per_replica=2", "rl.validation.max_samples=1"]
+    overrides += ["rl.batch_per_replica=2", "rl.validation={max_samples: 1, shown: 0}"]
     run = cosmos_ray.train("distill/nano", [*overrides, f"cluster.device={device}"]).output_dir
     for stage in ("causal", "consistent", "matched"):
         norms = history(run / "stages" / stage, "train/grad_norm")

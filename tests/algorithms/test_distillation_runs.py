@@ -13,7 +13,9 @@ from cosmos_ray.algorithms.dmd import DistributionMatching
 from cosmos_ray.controller import driver
 from cosmos_ray.controller.plan import load_recipe
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.cosmos3.card import REGIME
+from cosmos_ray.inference.generator import generator_in, open_studio
+from cosmos_ray.inference.modes.scene import read_scene
+from cosmos_ray.models.cosmos3.card import REGIME, regime_in
 from cosmos_ray.video import read_frames, write_video
 from tests import cosmos3 as generation
 from tests import support, world
@@ -96,9 +98,34 @@ def generate(tmp_path, checkpoint, *flags, **fields):
 
 
 def test_a_longer_video_begins_as_the_shorter_one_does(tmp_path, causal):
-    short, _ = generate(tmp_path, causal, num_frames=9)
-    long, frames = generate(tmp_path, causal, num_frames=29)
-    assert len(frames) == 29 and long[:, :3].equal(short) and long[:, -1].std() > 0.1
+    file = shutil.copytree(causal, tmp_path / "wide") / REGIME
+    regime = json.loads(file.read_bytes())
+    file.write_text(json.dumps(regime | {"chunking": regime["chunking"] | {"size": 3}}))
+    short, frames = generate(tmp_path, file.parent, num_frames=17)  # it ends inside a chunk
+    long, more = generate(tmp_path, file.parent, num_frames=33)
+    assert (len(frames), len(more)) == (17, 33)
+    assert long[:, :5].equal(short) and long[:, -1].std() > 0.1
+
+
+def test_progress_runs_once_through_all_chunks(tmp_path, causal):
+    file = generation.write_samples(tmp_path / "s.json", SAMPLE | {"num_frames": 9})
+    plan = generation.plan_of("-i", file, "-o", tmp_path, "--checkpoint-path", causal)
+    generator, heard = generator_in(open_studio(plan.setup, torch.device("cpu"))), []
+    generator.generate([read_scene(plan.jobs[0].sample, {})], lambda *step: heard.append(step))
+    assert heard == [(done, 12) for done in range(1, 13)]
+
+
+def test_an_adapters_file_brings_its_regime_and_a_map_keeps_its_rate(tmp_path, causal, plain):
+    assert regime_in(causal / "model_index.json").sigmas == tuple(generation.SIGMAS)
+    write_video(tmp_path / "map.mp4", generation.footage(9, 64, 32), 30, 10)
+    file = generation.write_samples(
+        tmp_path / "s.json", SAMPLE | {"wsm": {"control_path": "map.mp4"}}
+    )
+    plans = (
+        generation.plan_of("-i", file, "-o", tmp_path, "--checkpoint-path", m)
+        for m in (causal, plain)
+    )
+    assert [plan.jobs[0].sample.fps for plan in plans] == [None, 10]
 
 
 @pytest.mark.ray
@@ -120,6 +147,9 @@ def test_a_control_of_any_length_is_followed_chunk_by_chunk(tmp_path, causal):
     (short, _), (long, frames) = following(9), following(14)
     assert len(frames) == 14 and long.shape[1] == 5
     torch.testing.assert_close(long[:, :2], short[:, :2], atol=0.1, rtol=0)
+    write_video(tmp_path / "first.mp4", generation.footage(21, 64, 32), 10, 10)
+    given = {"vision_path": "first.mp4", "num_first_chunk_conditional_frames": 21}
+    assert len(generate(tmp_path, causal, depth={"control_path": "depth.mp4"}, **given)[1]) == 14
 
 
 @pytest.mark.parametrize(
@@ -160,15 +190,38 @@ def test_a_teacher_must_take_many_steps_and_share_the_latents(recipe, causal, pl
         dry_run(recipe, *keys("dmd", tmp_path / "other"))
 
 
+def test_an_unfit_teacher_is_refused_before_the_first_stage(recipe, plain, causal, tmp_path):
+    last = {"algorithm": "dmd", "teacher": {"path": str(causal)}}
+    listed = json.dumps({"a": {"algorithm": "teacher_forcing", "rl": {"chunk_size": 1}}, "b": last})
+    with pytest.raises(UserError, match=r"stage b: teacher\.path: .* is distilled itself"):
+        train(recipe, f"model.path={plain}", "data.num_frames=9", f"stages={listed}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_clips_that_do_not_suit_the_chunks_are_named(recipe, plain):
+    forcing = [f"model.path={plain}", *keys("teacher_forcing", plain)]
+    assert "warning" not in dry_run(recipe, *forcing)
+    assert "has the 61 frames of a chunk" in dry_run(recipe, *forcing, "data.num_frames=61")
+    assert "on clips of 9 frames" in dry_run(recipe, *keys("dmd", plain), "data.num_frames=5")
+
+
+def test_the_critics_sound_gradient_does_not_hide_the_models(recipe, plain, monkeypatch):
+    loss = DistributionMatching.loss
+    monkeypatch.setattr(DistributionMatching, "loss", lambda *a: (loss(*a)[0] * torch.nan, {}))
+    run = train(recipe, *keys("dmd", plain), "rl.max_steps=1").output_dir
+    assert history(run, "train/skipped_update_count") == [1]
+
+
 @pytest.mark.parametrize(
     ("algorithm", "override", "message"),
     [
+        ("teacher_forcing", "rollout.num_steps=3", "rollout has no effect without rl.reward or"),
         ("teacher_forcing", "rl.history_chunks=2", r"need data\.num_frames=13 or more"),
         ("teacher_forcing", "rl.reward=sharpness", "only judges held-out samples"),
         ("dcm", "rl.sigmas=[1,0.5,0.7]", "must begin at 1, fall, and stay above 0"),
-        ("dcm", "rollout.guidance=3", r"rollout\.guidance has no effect"),
+        ("dmd", "rollout.guidance=3", r"rollout\.guidance has no effect"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(recipe, algorithm, override, message):
     with pytest.raises(UserError, match=message):
-        load_recipe(recipe, [*keys(algorithm, ""), override])
+        load_recipe(recipe, [*keys(algorithm, "teacher"), override])

@@ -5,14 +5,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from cosmos_ray.config.generator import FlowRecipe
 from cosmos_ray.config.policy import EpisodeRecipe
+from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sections import ModelSource, Recipe
-from cosmos_ray.config.stages import REFERENCE
+from cosmos_ray.config.stages import REFERENCE, START
 from cosmos_ray.controller import driver
 from cosmos_ray.controller.callbacks import Callbacks
 from cosmos_ray.controller.folder import OUTPUTS, require_writable
-from cosmos_ray.controller.model_check import RESOLVED, exported
+from cosmos_ray.controller.model_check import RESOLVED, exported, pin_models
 from cosmos_ray.controller.plan import algorithm_of
+from cosmos_ray.controller.regime_check import check_teachers
 from cosmos_ray.controller.stages import record
 from cosmos_ray.controller.stages.handover import sources_for
 from cosmos_ray.controller.stages.listing import Stage, Staged
@@ -42,6 +45,7 @@ def check_stages(staged: Staged, progress: Progress) -> None:
             progress.doing(f"checking stage {stage.name}")
             with blamed_on(f"stage {stage.name}"):
                 _find_inputs(stage)
+                _check_teacher(stage, staged, progress)
 
 
 def _find_inputs(stage: Stage) -> None:
@@ -63,6 +67,19 @@ def _find_inputs(stage: Stage) -> None:
         if other and not REFERENCE.search(stage.values.get(name, {}).get("path") or "${start:}"):
             found = model.model_copy(update={"path": exported(model.path, f"{name}.path")})
             model_folder(found, weights=False, key=f"{name}.path")
+
+
+def _check_teacher(stage: Stage, staged: Staged, progress: Progress) -> None:
+    """A generator's, unless a stage will make it. No stage changes the VAE or the tokenizer."""
+    teacher = stage.values.get("teacher", {}).get("path")
+    if not (teacher and isinstance(stage.recipe, FlowRecipe) and stage.after):
+        return
+    inherits = REFERENCE.search(stage.values["model"]["path"])
+    if inherits and (teacher == START or not REFERENCE.search(teacher)):
+        with ExitStack() as stack:
+            start = _start_of(staged, stack, progress)
+            recipe = stage.recipe_with(dict.fromkeys(stage.sources, start))
+            check_teachers(pin_models(recipe, progress))
 
 
 def dry_run(
@@ -95,7 +112,7 @@ def dry_run(
                 progress.say(f"the starting model stands in for {' and '.join(missing)}")
                 try:
                     recipe = stage.recipe_with(sources | dict.fromkeys(missing, stand_in))
-                    driver.dry_run(recipe, progress, False, gpu_gib)
+                    driver.dry_run(recipe, progress, False, gpu_gib, _regime_before(stage, loaded))
                 except UserError as error:
                     # An earlier stage may give the model what it lacks, such as a robot's spaces.
                     if not re.search(
@@ -106,6 +123,13 @@ def dry_run(
                     unchecked.append(stage.name)
     rest = f" The rows of {' and '.join(unchecked)} were not checked." * bool(unchecked)
     progress.say(f"\nThe recipe's stages are valid.{rest}")
+
+
+def _regime_before(stage: Stage, staged: Staged) -> Regime | None:
+    """The chunks that an earlier stage will teach, and a stand-in lacks."""
+    earlier = (algorithm_of(each.recipe).roles() for each in staged.stages[: len(stage.after)])
+    taught = [getattr(specs["trainer"], "regime", None) for specs in earlier]
+    return next((regime for regime in reversed(taught) if regime and regime.chunking), None)
 
 
 def _start_of(staged: Staged, stack: ExitStack, progress: Progress) -> ModelSource:

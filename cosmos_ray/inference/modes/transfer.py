@@ -9,7 +9,6 @@ from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.studio import Studio, Task, noise_for, vision_track
 from cosmos_ray.models.cosmos3.codecs import as_frames, as_pixels, latent_frames
 from cosmos_ray.models.cosmos3.fitting import mirrored_to
-from cosmos_ray.models.cosmos3.layout import FRAMES_PER_LATENT
 
 
 def make(scene: Scene, studio: Studio) -> Task:
@@ -19,7 +18,8 @@ def make(scene: Scene, studio: Studio) -> Task:
     if scene.pictures is not None and total > 1:
         known = as_pixels(scene.pictures[: sample.num_first_chunk_conditional_frames])
     if chunking := studio.parts.card.chunking:  # its own chunks reach any length
-        scene = replace(scene, frames=total + (1 - total) % FRAMES_PER_LATENT)
+        scene = replace(scene, frames=chunking.whole(total))
+        known = known[:, : scene.frames]
     starts = range(0, total - overlap, scene.frames - overlap) if total > scene.frames else [0]
     pieces = []
     for start in starts:

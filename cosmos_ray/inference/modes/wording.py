@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from cosmos_ray.config.sizes import nearest_ratio
+from cosmos_ray.config.sizes import nearest_ratio, whole_latents
 from cosmos_ray.inference.modes.scene import Scene
 from cosmos_ray.inference.samples.schema import ACTION_MODES
 from cosmos_ray.models.cosmos3 import prompts
@@ -18,7 +18,8 @@ class Wording:
 
 def wording_of(scene: Scene, card: Card) -> Wording:
     if card.chunking:  # a longer video goes on as the clips did, and its prompt says no more
-        scene = replace(scene, frames=min(scene.frames, card.chunking.clip_frames))
+        frames = min(map(len, scene.controls.values()), default=scene.frames)
+        scene = replace(scene, frames=min(whole_latents(frames), card.chunking.clip_frames))
     sample, negative = scene.sample, scene.sample.negative_prompt or ""
     size, timing = (scene.width, scene.height), (scene.frames, scene.fps)
     if sample.model_mode in ACTION_MODES:

@@ -82,6 +82,8 @@ def check_fit(rules: Conventions, card: Card, embodiments: Mapping[str, Embodime
     config, name = card.transformer, rules.domain_name.lower()
     if not config.get("action_gen"):
         raise UserError(f"--policy: {card.source.path} has no action layers.")
+    if card.chunking:
+        raise UserError(f"--policy: {card.source.path} is causal, and makes no actions.")
     if name not in embodiments:
         raise UserError(
             f"--domain-name: there is no embodiment {name}.{did_you_mean(name, embodiments)} "

@@ -138,7 +138,7 @@ def cautions(
     mode = "transfer" if sample.hints else sample.model_mode
     used = {key for group in sample.groups for key in group.model_fields}
     used -= {"shift"} if card.sigmas or sampler == "edm" else set()
-    used -= {"num_video_frames_per_chunk", "num_conditional_frames"} if card.chunking else set()
+    used -= {"num_conditional_frames"} if card.chunking else set()
     used -= {"sigma_max"} if sampler != "edm" else set()
     used -= {"resolution"} if mode == "image2image" and not sample.width else set()
     if sample.hints and all(hint.control_path for hint in sample.hints.values()):

@@ -93,6 +93,8 @@ class Resolver:
             defaults |= defaults_for(asked, card)
         elif rules := card.policy_for(asked.domain_name):
             defaults |= rules.model_dump(include=OF_A_POLICY) | {"image_size": rules.resolution}
+        if asked.hints and (card.regime or card.defaults):  # trained here, at its clips' rate
+            defaults["fps"] = None
         if asked.hints and card.regime:
             defaults["control_guidance"] = 1.0
         return defaults | ({"num_steps": len(card.sigmas), "guidance": 1.0} if card.sigmas else {})

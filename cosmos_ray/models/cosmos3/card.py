@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.regime import FOUR_STEPS, Chunking, Regime
 from cosmos_ray.config.sections import ModelSource
-from cosmos_ray.config.validate import validate
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.hub import HUB_NAME
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
@@ -182,14 +183,16 @@ def card_of(model: ModelSource, adapter: str | None, key: str = "model.path") ->
 
 
 def regime_in(folder: Place) -> Regime | None:
-    """Of an export, which may be an adapter's."""
-    if not (file := folder / REGIME).is_file():
+    """Of an export, which may be an adapter's, or named by its file of weights."""
+    if not (file := (folder.parent if folder.is_file() else folder) / REGIME).is_file():
         return None
-    values = read_json(file)
     try:
-        return validate(Regime, values)
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from None
+        return Regime.model_validate(read_json(file))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            f"{file}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+        ) from None
 
 
 def part_weights(card: Card, part: str) -> tuple[Path, list[str]]:

@@ -89,6 +89,15 @@ class ClipEncoder(SceneEncoder):
         words["example"] = replace(example, prompt=words["prompt"], clips=())  # for a reward
         return self.group(key, [words | member for member in members], tokens)
 
+    def frames_of(self, example: Example) -> int:
+        """That its longest window gives; 0 if it cannot be read."""
+        try:
+            reels = [Reel(part, example.origin) for part in example.clips]
+            windows = example.clips[0].get("windows") or [{}]
+            return max(self._cut(reels, own, random.Random(0), example).frames for own in windows)
+        except UserError:
+            return 0
+
     def recorded(self, identity: Callable[[], Any], decode: Callable[[], Raw]) -> Fields:
         """The cache's `recordings`, or else `media`, whose latents the trainer will put there.
         `identity` gives, fit for JSON, all that decides what `decode` gives."""

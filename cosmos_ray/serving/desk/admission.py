@@ -48,7 +48,7 @@ def admit(
         raise UserError("The sample holds half of a Unicode character.") from None
     require_within(limits, "outputs", "num_outputs", len(samples))
     require_within(limits, "queue", "num_outputs", len(samples))
-    check_sample(first, limits)
+    check_sample(first, limits, causal=bool(setup.card.chunking))
     require_runnable(first, setup, dry=False)
     here = not reasons and Job(first, "").awaits_upsampling
     here = here and not setup.settings.upsampler.endpoint_url

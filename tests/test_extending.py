@@ -76,7 +76,9 @@ def test_the_reward_scores_each_completion_and_moves_the_model(recipe):
     assert min(history(run, "train/grad_norm")) > 0
 
 
-@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.ray)])
+@pytest.mark.parametrize(
+    "on_ray", [False, pytest.param(True, marks=[pytest.mark.ray, pytest.mark.slow])]
+)
 def test_the_loss_is_the_focal_one_under_its_own_key(tmp_path, tiny_model, on_ray, request):
     recipe = write_recipe(tmp_path, tiny_model, 4, "sft")
     batch, model = support.encoded(recipe), AutoModelForCausalLM.from_pretrained(tiny_model)

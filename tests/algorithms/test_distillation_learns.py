@@ -78,7 +78,7 @@ def test_four_steps_come_up_to_the_teachers_many(tmp_path):
     scores = distilled.measure(tmp_path)
     (ours, error), (few, its_error) = (
         scores["distilled, 4 steps"],
-        scores["teacher, 4 guided steps"],
+        scores["teacher, 4 steps at guidance 3"],
     )
-    assert ours > 0.9 * scores["teacher, 24 guided steps"][0]
+    assert ours > 0.9 * scores["teacher, 24 steps at guidance 3"][0]
     assert ours - few > 3 * np.hypot(error, its_error)

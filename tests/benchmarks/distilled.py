@@ -23,6 +23,8 @@ CASES = {
     "teacher, 24 guided steps": ("teacher", {}),
     "teacher, 4 guided steps": ("teacher", {"num_steps": 4}),
     "teacher, 4 steps": ("teacher", {"num_steps": 4, "guidance": 1}),
+    "teacher, 24 steps at guidance 3": ("teacher", {"guidance": 3}),
+    "teacher, 4 steps at guidance 3": ("teacher", {"num_steps": 4, "guidance": 3}),
     "teacher, 24 guided steps, 33 frames": ("teacher", {"num_frames": 33}),
     "consistent, 4 steps": ("consistent", {}),
     "distilled, 4 steps": ("matched", {}),

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from cosmos_ray.cli.main import main
-from cosmos_ray.storage import locate, names_in
+from cosmos_ray.storage import files_in, locate, names_in
 from tests import support
 from tests.s3_server import BUCKET
 from tests.services import running, wait_for
@@ -172,4 +172,5 @@ def test_a_search_on_s3_notices_a_trial_that_diverges(s3, words, tmp_path):
     print(log.read_text())
     assert [row["state"] for row in table_in(folder)] == ["finished", "diverged"]
     assert "export" in names_in(folder / "trial_000") and (folder / "best.yaml").is_file()
-    assert {"checkpoints", "metrics.jsonl"} & {*names_in(folder / "trial_001")} == {"metrics.jsonl"}
+    left = files_in(folder / "trial_001")
+    assert "metrics.jsonl" in left and not any(name.startswith("checkpoints") for name in left)

@@ -40,6 +40,7 @@ def test_a_dry_run_counts_rows_shows_placement_and_starts_nothing(recipe, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.runs
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_config_only_opens_no_data_or_model(name, capsys):
     overrides = ["model.path=/nowhere", "data.path=/nowhere", "cluster.device=cuda"]

@@ -112,6 +112,7 @@ def test_pitfall_31_and_32_rewards_inside_a_real_actor():
         )
 
 
+@pytest.mark.slow
 def test_ray_data_decodes_the_same_steps_in_order_and_a_bad_file_waits_for_its_own(
     vlm, tmp_path, monkeypatch
 ):
@@ -142,6 +143,7 @@ def test_ray_data_decodes_the_same_steps_in_order_and_a_bad_file_waits_for_its_o
         next(ahead)
 
 
+@pytest.mark.slow
 def test_the_command_joins_an_existing_cluster_and_leaves_it_running(recipe, tmp_path):
     import ray
 

@@ -20,12 +20,22 @@ rl:
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_every_recipe_takes_every_group_option(name):
+def test_every_recipe_has_a_purpose_and_a_folder_of_its_own(name):
     plain = load(name)
     assert plain.about.purpose and plain.job.output_dir.endswith(
         f"outputs/{name.replace('/', '_')}"
     )
-    last = recipes_of(plain)[-1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "grpo/quickstart" else pytest.param(name, marks=pytest.mark.slow)
+        for name in shipped_recipes()
+    ],
+)
+def test_every_recipe_takes_every_group_option(name):
+    last = recipes_of(load(name))[-1]
     for group, options in group_options().items():
         if group == "variant" and last.algorithm != "grpo":
             continue

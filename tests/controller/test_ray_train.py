@@ -21,7 +21,8 @@ def fit(recipe, storage, overrides, workers, **scaling):
     ).fit()
 
 
-@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("sft", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["dpo", "sft"])
 def test_two_workers_take_the_steps_of_one_process(tiny_model, tmp_path, algorithm):
     recipe = support.write_recipe(tmp_path, tiny_model, 12, algorithm)
     overrides = ["rl.save_every=1", "rl.validation={enabled: true, every_steps: 2}"]

@@ -261,6 +261,7 @@ def test_batches_keep_to_their_limits(run):
         assert list(map(len, batches_for("generator", plan.jobs, plan.setup))) == sizes
 
 
+@pytest.mark.slow
 def test_the_model_the_samples_and_the_results_may_be_on_s3(run, s3, tmp_path, cosmos3):
     samples = {"a": SMALL | {"vision_path": "a.png", "num_frames": 5, "seed": 1}, "b": ASKING}
     run(samples)

@@ -131,6 +131,7 @@ def test_more_ranks_than_the_machine_has_room_for_are_refused(tmp_path, cosmos3,
     assert "--cp-size 4 --cfgp-size 1000: that takes 4000 CPU" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_busy_cluster_is_waited_for_only_so_long(tmp_path, cosmos3, capsys):
     from ray.util.placement_group import placement_group, remove_placement_group
 

@@ -337,7 +337,7 @@ def test_sound_needs_an_encoder(new, cosmos3, tmp_path):
         new(tmp_path / "m", sound=True)
 
 
-@pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.runs)])
+@pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.slow)])
 def test_the_cache_gives_the_same_bits(new, recorder, tmp_path, request, monkeypatch, place):
     folder = (
         tmp_path / "c" if place == "local" else request.getfixturevalue("s3") and locate(BUCKET)

@@ -71,7 +71,7 @@ def test_a_prompt_s_samples_share_a_row_and_a_grid_has_a_limit(monkeypatch):
     assert {(r - left, b - t) for left, t, r, b in grid.draw(samples)[1]} == {(40, 40)}
 
 
-@pytest.mark.parametrize("on_s3", [False, pytest.param(True, marks=pytest.mark.runs)])
+@pytest.mark.parametrize("on_s3", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_grids_reach_the_folder_and_the_report_across_a_resume(recipe, request, tmp_path, on_s3):
     place = []
     if on_s3:

@@ -182,6 +182,7 @@ class Cutter(Transcriber):
             self.is_cut.set()
 
 
+@pytest.mark.slow
 def test_an_outage_is_waited_out(recipe, local, url, s3):
     progress = Cutter(s3)
     mending = threading.Thread(target=lambda: progress.is_cut.wait(60) and s3.start())

@@ -34,6 +34,16 @@ def validate(recipe_type: type[T], values: dict[str, Any]) -> T:
         raise UserError("\n".join(problems)) from None
 
 
+def validate_flags(settings_type: type[T], values: dict[str, Any]) -> T:
+    """For settings whose every field is the flag of that name."""
+    try:
+        return settings_type.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = f"--{problem['loc'][0]}".replace("_", "-")
+        raise UserError(explain_value(flag, problem)) from None
+
+
 def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):

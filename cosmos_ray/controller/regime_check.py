@@ -7,7 +7,7 @@ from cosmos_ray.config.sections import Recipe
 from cosmos_ray.data.rows import RowSet
 from cosmos_ray.errors import UserError
 from cosmos_ray.models import build_encoder
-from cosmos_ray.models.cosmos3.card import Card, card_of
+from cosmos_ray.models.cosmos3.card import Card, card_of, read_card
 from cosmos_ray.progress import Progress
 
 MEASURED_ROWS = 64
@@ -37,7 +37,7 @@ def check_regime(recipe: Recipe, progress: Progress) -> None:
 def check_teachers(recipe: Recipe) -> None:
     for name, source in recipe:
         if isinstance(source, GeneratorSource) and name != "model":
-            _require_fit(card_of(source, None, f"{name}.path"), card_of(recipe.model, None))
+            _require_fit(read_card(source, f"{name}.path"), read_card(recipe.model, "model.path"))
 
 
 def check_lengths(recipe: Recipe, rows: RowSet, progress: Progress) -> None:

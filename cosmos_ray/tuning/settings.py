@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
 from cosmos_ray.config.base import Section, Text
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import validate_flags
 from cosmos_ray.errors import UserError
 
 
@@ -28,12 +28,7 @@ class TuneSettings(Section):
 
 
 def read_flags(values: dict[str, Any]) -> TuneSettings:
-    try:
-        settings = TuneSettings.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        flag = f"--{problem['loc'][0]}".replace("_", "-")
-        raise UserError(explain_value(flag, problem)) from None
+    settings = validate_flags(TuneSettings, values)
     if not settings.early_stop and values.keys() & {"grace_steps", "reduction"}:
         raise UserError("--grace-steps and --reduction have no effect with --no-early-stop.")
     return settings

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.generator import GeneratorSettings
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import validate_flags
 from cosmos_ray.errors import UserError
 from cosmos_ray.evaluation.suite.served import ServedPilot
 from cosmos_ray.evaluation.suite.settings import OF_A_CLIENT, Client, PlaySettings
@@ -41,10 +39,14 @@ def player_of(settings: PlaySettings, progress: Progress, weights: bool) -> Play
     if settings.checkpoint_path:
         return _of_checkpoint(settings, progress, weights)
     if not settings.policy_address:
-        return Player(client := _client(settings.policy), {"policy": "scripted"} | vars(client))
+        return Player(
+            client := validate_flags(Client, settings.policy), {"policy": "scripted"} | vars(client)
+        )
     progress.doing(f"connecting to {settings.policy_address}")
     told = (served := ServedPilot(settings.policy_address, settings.cluster.call_timeout_s)).greet()
-    client = _client({k: told[k] for k in OF_A_CLIENT if told.get(k) is not None} | settings.policy)
+    client = validate_flags(
+        Client, {k: told[k] for k in OF_A_CLIENT if told.get(k) is not None} | settings.policy
+    )
     if told.get("deterministic_seed") and settings.seed:
         raise UserError("--seed has no effect unless the server has --no-deterministic-seed.")
     served.action_steps = client.action_steps
@@ -72,14 +74,6 @@ def _of_checkpoint(settings: PlaySettings, progress: Progress, weights: bool) ->
     digest += sampled_digest([adapter_file(adapter)]) if adapter and weights else ""
     identity = {"policy": digest, "dtype": settings.dtype}
     identity |= rules.model_dump(mode="json", exclude={"family", "action_stats_path"})
-    return Player(_client(rules.model_dump(include={*OF_A_CLIENT})), identity, (setup, rules))
-
-
-def _client(values: dict[str, Any]) -> Client:
-    try:
-        return Client.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(
-            explain_value(f"--{problem['loc'][0]}".replace("_", "-"), problem)
-        ) from None
+    return Player(
+        validate_flags(Client, rules.model_dump(include={*OF_A_CLIENT})), identity, (setup, rules)
+    )

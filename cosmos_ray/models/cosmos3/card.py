@@ -177,9 +177,9 @@ def read_card(source: ModelSource, key: str = KEY) -> Card:
     ).taught(regime_in(folder))
 
 
-def card_of(model: ModelSource, adapter: str | None, key: str = "model.path") -> Card:
+def card_of(model: ModelSource, adapter: str | None) -> Card:
     """Of a model that is to be trained further, with any saved adapter."""
-    return read_card(model, key).taught(regime_in(locate(adapter)) if adapter else None)
+    return read_card(model, "model.path").taught(regime_in(locate(adapter)) if adapter else None)
 
 
 def regime_in(folder: Place) -> Regime | None:

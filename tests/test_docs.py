@@ -16,13 +16,15 @@ from cosmos_ray.evaluation.suite.settings import EvalSettings, RecordSettings
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings
+from docs import reference
 from tests.support import ROOT
 
 PAGES = {
     page: page.read_text()
     for page in [ROOT / "README.md", ROOT / "AGENTS.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-TEXT = "\n".join(PAGES.values())
+# A generated page names every key, and explains none.
+TEXT = "\n".join(text for page, text in PAGES.items() if page.name not in reference.GENERATED)
 
 
 def compose_commands(text):
@@ -40,6 +42,22 @@ def compose_commands(text):
 def anchors(text):
     headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", text), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_generated_pages_are_up_to_date():
+    stale = [page.name for page, text in reference.pages().items() if PAGES.get(page) != text]
+    assert not stale, f"run `{reference.COMMAND}` to write {' and '.join(stale)} again"
+
+
+def test_the_generated_pages_read_the_types_rightly():
+    keys, flags = (PAGES[ROOT / "docs" / name] for name in reference.GENERATED)
+    every = {key for name in ALGORITHMS for key in dotted_keys(algorithm_class(name).recipe_type)}
+    assert [key for key in every if not re.search(rf"\n\| `{key}[`.]", keys)] == []
+    assert "| `rl.beta` | number > 0 | `500.0` | `flow_dpo` | [world](world.md) |" in keys
+    assert "| `data.robot.preset` | `droid`, `libero` | |" in keys
+    assert "| `rl.optimizer.betas` | pair: number ≥ 0, < 1 | `[0.9, 0.999]` |" in keys
+    assert "| `--starts` | list: integer | `0-49` |" in flags
+    assert "| `--max-body-mib` | number > 0 | `64` |" in flags
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

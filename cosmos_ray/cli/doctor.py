@@ -9,6 +9,8 @@ from importlib import metadata
 
 import psutil
 
+from cosmos_ray import extras
+
 Finding = tuple[str, str]  # "ok", "note" or "FAIL", and what was found
 
 _REQUIRED = ("torch", "ray", "transformers", "hydra-core")
@@ -39,7 +41,12 @@ def _libraries() -> Iterator[Finding]:
     yield "ok", f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     for name in _REQUIRED:
         found = _version(name)
-        yield ("ok", f"{name} {found}") if found else ("FAIL", f"no {name}: run `make install`")
+        yield ("ok", f"{name} {found}") if found else ("FAIL", f"no {name}: reinstall cosmos_ray")
+    if present := list(filter(extras.is_installed, extras.MODULES)):
+        yield "ok", f"extras: {', '.join(present)}"
+    if absent := [name for name in extras.MODULES if name not in present]:
+        yield "note", f"extras not installed: {', '.join(absent)}"
+        yield "note", f"to add one: {extras.install_command('NAME')}"
 
 
 def _accelerators() -> Iterator[Finding]:
@@ -61,7 +68,7 @@ def _accelerators() -> Iterator[Finding]:
         text = f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB"
         yield ("ok", text) if card.major >= 8 else ("FAIL", f"{text}: needs Ampere or newer")
     vllm = _version("vllm")
-    yield ("ok", f"vllm {vllm}") if vllm else ("FAIL", "no vllm: run `pip install '.[vllm]'`")
+    yield ("ok", f"vllm {vllm}") if vllm else ("FAIL", extras.missing("vllm", "Sampling on a GPU"))
 
 
 def _machine() -> Iterator[Finding]:

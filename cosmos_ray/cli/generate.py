@@ -6,9 +6,9 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from cosmos_ray import extras
 from cosmos_ray.cli.generate_flags import add_flags, sample_flags, settings_from
 from cosmos_ray.progress import Console, Progress
 
@@ -62,8 +62,8 @@ def show(plan: Plan, progress: Progress) -> None:
         progress.say(f"{path} is no local folder, and was not fetched: defaults follow its name.")
     for name in (name for name in settings.guardrails.blocklist if "://" not in name):
         named_file(name, "--guardrail-blocklist")
-    if setup.guarded and settings.guardrails.uses_nvidia and not find_spec("cosmos_guardrail"):
-        progress.say("warning: a run needs `pip install '.[guardrail]'`, or --no-guardrails.")
+    if setup.guarded and settings.guardrails.uses_nvidia and not extras.is_installed("guardrail"):
+        progress.say("warning: " + extras.missing("guardrail", "A run", "give --no-guardrails"))
     if loads := loads_of(batches_for("generator", plan.jobs, setup)):
         free = settings.gpu_memory_gib and settings.gpu_memory_gib * memory.GIB
         layout = generator_layout(settings, setup.card)  # a preset's depends on the cluster

@@ -1,11 +1,10 @@
 """Search for the best values of a recipe's keys."""
 
 import argparse
-import importlib.util
 
+from cosmos_ray import extras
 from cosmos_ray.cli.flags import add_field, given_under
 from cosmos_ray.cli.train import UNFINISHED
-from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console
 from cosmos_ray.storage.workdir import in_ray_job
 from cosmos_ray.tuning.settings import TuneSettings, read_flags
@@ -29,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = read_flags(given_under("search", arguments))
-    if not importlib.util.find_spec("optuna"):
-        raise UserError("A search needs Optuna: run `pip install '.[tune]'` in the checkout.")
+    extras.require("tune", "A search")
     with Console() as console:
         from cosmos_ray.tuning import driver
         from cosmos_ray.tuning.search import Search

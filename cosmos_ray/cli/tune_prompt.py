@@ -1,11 +1,11 @@
 """Search for a reasoner's best system prompt, through an OpenAI-style endpoint."""
 
 import argparse
-import importlib.util
 from typing import Any
 
 from pydantic import ValidationError
 
+from cosmos_ray import extras
 from cosmos_ray.cli.flags import add_field, add_flag, given_under
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sections import ClusterSettings
@@ -54,8 +54,7 @@ def settings_from(arguments: argparse.Namespace) -> PromptSettings:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
-    if not importlib.util.find_spec("gepa"):
-        raise UserError("tune-prompt needs GEPA. Run `pip install '.[tune]'` in the checkout.")
+    extras.require("tune", "tune-prompt")
     with Console() as console:
         from cosmos_ray.storage.s3_client import patience
         from cosmos_ray.tuning.prompts.driver import tune

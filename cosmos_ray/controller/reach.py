@@ -2,12 +2,26 @@
 
 import time
 
-from cosmos_ray.controller.plan import Plan
+from cosmos_ray import extras
+from cosmos_ray.config.policy import EpisodeRecipe
+from cosmos_ray.config.sections import Recipe
+from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.errors import UserError
+from cosmos_ray.protocols.roles import RolloutSpec
+from cosmos_ray.simulators.cases import require_installed
 from cosmos_ray.storage import locate
 from cosmos_ray.storage.lease import Lease
 
 SETTLE_S = 10.0  # a network file system may show a new file late
+
+
+def require_extras(recipe: Recipe, on_gpus: bool) -> None:
+    """Of this process, where the actors will have its libraries."""
+    if isinstance(recipe, EpisodeRecipe):
+        require_installed(recipe.simulator)
+    for name, spec in algorithm_of(recipe).roles().items():
+        if on_gpus and isinstance(spec, RolloutSpec) and spec.settings.engine_on("cuda") == "vllm":
+            extras.require("vllm", "Sampling on a GPU", f"set {name}.engine=transformers")
 
 
 def needs_of(plan: Plan) -> tuple[Lease, dict[str, str]]:

@@ -12,12 +12,12 @@ import ray
 
 from cosmos_ray.checkpoint.resume import newest_sound
 from cosmos_ray.cluster.actors import fetch_result, send_user_classes_whole
-from cosmos_ray.cluster.placement import Reservation, choose_device, live_nodes, reserve
+from cosmos_ray.cluster.placement import Reservation, can_grow, choose_device, live_nodes, reserve
 from cosmos_ray.config.base import Device
 from cosmos_ray.controller.actor import NAME_PREFIX, THREADS, Controller
 from cosmos_ray.controller.loop import RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for
-from cosmos_ray.controller.reach import needs_of, require_reach
+from cosmos_ray.controller.reach import needs_of, require_extras, require_reach
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.signals import stop_on_signals
 from cosmos_ray.errors import Fault
@@ -34,6 +34,8 @@ def supervise(plan: Plan, progress: Progress, stop: threading.Event | None = Non
     settings = plan.recipe.cluster
     device = choose_device(settings, progress, "cluster.device=cuda")
     layout = layout_for(plan.recipe, device)
+    if not can_grow():
+        require_extras(plan.recipe, device == "cuda" and "GPU" in ray.cluster_resources())
     progress.say("\n".join([f"device: {device}", *layout.describe()]))
     # The driver's, since Ray would keep a dead controller's reservation until the job ends.
     with reserve(layout, settings) as reservation, stop_on_signals(stop) as stop:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.settings import GenerateSettings, ModelOptions
 from cosmos_ray.models.cosmos3.card import Card
@@ -77,9 +77,11 @@ def filling(options: ModelOptions, card: Card, ranks: int | None) -> Layout:
 
 
 def reasoner_layout(options: ModelOptions, device: str) -> Layout:
-    if (size := options.tensor_parallel_size) > 1 and (device == "cpu" or not find_spec("vllm")):
-        remedy = "which runs only on GPUs" if device == "cpu" else "so `pip install '.[vllm]'`"
-        raise UserError(f"--tensor-parallel-size {size} needs vLLM, {remedy}. Or leave it out.")
+    if (size := options.tensor_parallel_size) > 1:
+        flag = f"--tensor-parallel-size {size}"
+        if device == "cpu":
+            raise UserError(f"{flag} needs vLLM, which runs only on GPUs. Or leave it out.")
+        extras.require("vllm", flag, "leave it out")
     return Layout(size)
 
 

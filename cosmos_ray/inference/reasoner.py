@@ -4,7 +4,6 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from cosmos_ray import extras
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sampling import RolloutSettings, Sampling
 from cosmos_ray.config.sections import MediaSettings, ModelSettings, ModelSource
@@ -234,8 +234,8 @@ def _weights(
 
 
 def _vllm_serves(config: Any, ranks: int = 1) -> bool:
-    if not find_spec("vllm"):
-        reason = "vLLM is not installed (`pip install '.[vllm]'` in the checkout)"
+    if not extras.is_installed("vllm"):
+        reason = f"vLLM is not installed (run `{extras.install_command('vllm')}`)"
     elif sees(config) and config.model_type not in GRID_TYPES + TILE_TYPES:
         reason = f"Images and video for {config.model_type} cannot be passed to vLLM"
     else:

@@ -4,13 +4,13 @@
 """
 
 import os
-from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
 from ray import serve
 from ray.serve.config import AutoscalingConfig
 
+from cosmos_ray import extras
 from cosmos_ray.cluster.placement import choose_device
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import ClusterSettings
@@ -109,11 +109,14 @@ def application(app: AppSettings, models: list[Served], posts: list[Post]) -> An
     return gateway.bind(app, models, handles, token_digest())
 
 
+def has_page(models: list[Served]) -> bool:
+    return any({"generate", "chat"} & set(model.endpoints) for model in models)
+
+
 def wants_page(app: AppSettings, models: list[Served]) -> bool:
-    shows = any({"generate", "chat"} & set(model.endpoints) for model in models)
-    if app.ui and not find_spec("gradio"):
-        raise UserError("The web page needs Gradio. Run `pip install '.[ui]'`, or give --no-ui.")
-    return shows and app.ui is not False and bool(find_spec("gradio"))
+    if app.ui:
+        extras.require("ui", "The web page", "give --no-ui")
+    return has_page(models) and app.ui is not False and extras.is_installed("ui")
 
 
 def _host(post: Post, app: AppSettings) -> Any:

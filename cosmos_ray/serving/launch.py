@@ -13,13 +13,14 @@ from contextlib import ExitStack, contextmanager
 import ray
 from ray import serve
 
+from cosmos_ray import extras
 from cosmos_ray.cluster.placement import can_grow, choose_device
 from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.processes import environment
 from cosmos_ray.progress import Console, Progress
-from cosmos_ray.serving.app import application, autoscaling_of, posts_for, wants_page
+from cosmos_ray.serving.app import application, autoscaling_of, has_page, posts_for, wants_page
 from cosmos_ray.serving.bench import Post
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.gate import TOKEN_VARIABLE, is_loopback, token_digest
@@ -57,7 +58,11 @@ def addresses(app: AppSettings, models: list[Served], host: str, port: int) -> l
         for model in models
         for endpoint in model.endpoints
     ]
-    return lines + [f"web page: {urls['http']}/ui/"] * wants_page(app, models)
+    if wants_page(app, models):
+        lines.append(f"web page: {urls['http']}/ui/")
+    elif has_page(models) and app.ui is None:
+        lines.append(extras.missing("ui", "The web page"))
+    return lines
 
 
 def run(

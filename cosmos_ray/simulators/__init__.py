@@ -19,6 +19,7 @@ class Suite:
     max_steps: int = 1000
     lanes: int = 1  # that `eval` and `record` give an actor
     limit_arg: str | None = None  # by which it learns of a limit that a user sets
+    extra: str | None = None  # that its actors need
 
 
 _LIBERO = {  # tasks, and the step limits that published figures use
@@ -29,18 +30,22 @@ _LIBERO = {  # tasks, and the step limits that published figures use
     "libero_90": (90, 400),
 }
 SUITES = {
-    name: Suite(f"{__name__}.libero.simulator:Libero", {"suite": name}, tasks, 50, limit)
+    name: Suite(
+        f"{__name__}.libero.simulator:Libero", {"suite": name}, tasks, 50, limit, extra="libero"
+    )
     for name, (tasks, limit) in _LIBERO.items()
 } | {
     "push": Suite(f"{__name__}.push:Push", tasks=1, max_steps=48, lanes=32),
-    "alpagym": Suite(f"{__name__}.alpagym.simulator:AlpaGym"),
+    "alpagym": Suite(f"{__name__}.alpagym.simulator:AlpaGym", extra="alpagym"),
 }
 
 
 def suite_of(name: str, key: str) -> Suite:
     if name[: len(GYM)].lower() == GYM:
         args, limit = {"id": name[len(GYM) :]}, "max_episode_steps"
-        return Suite(f"{__name__}.gym:Gym", args, tasks=1, max_steps=100_000, limit_arg=limit)
+        return Suite(
+            f"{__name__}.gym:Gym", args, tasks=1, max_steps=100_000, limit_arg=limit, extra="gym"
+        )
     if suite := SUITES.get(name.strip().lower().replace("-", "_")):
         return suite
     if ":" in name:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from cosmos_ray import extras
 from cosmos_ray.cluster.layout import Demand
 from cosmos_ray.cluster.runtime_env import check_runtime_env
 from cosmos_ray.config.conventions import Conventions
@@ -36,6 +37,12 @@ def own_file(settings: SimulatorSettings, key: str) -> Path | None:
     if not Path(name).is_file():
         raise UserError(f"{key}: there is no file {name}.")
     return Path(name)
+
+
+def require_installed(settings: SimulatorSettings) -> None:
+    """For actors on this machine. With a `runtime_env`, only they can tell."""
+    if (extra := suite_of(settings.name, "simulator.name").extra) and not settings.runtime_env:
+        extras.require(extra, f"The simulator {settings.name}")
 
 
 def demand_of(settings: SimulatorSettings) -> Demand:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.simulator import Case, Step, View
 
@@ -106,10 +107,7 @@ def _make(id: str, args: dict[str, Any]) -> Any:
     try:
         import gymnasium
     except ImportError as error:
-        raise UserError(
-            "Gymnasium is not installed. Install the extra `gym`: in cosmos_ray's folder, run "
-            "pip install -c constraints.txt -e '.[gym]'."
-        ) from error
+        raise UserError(extras.missing("gym", "A Gymnasium environment")) from error
     spec = id
     if ".py:" in id:
         from cosmos_ray.plugins import load_object

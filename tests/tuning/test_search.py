@@ -182,7 +182,7 @@ def test_trials_on_cpus_divide_the_cores(checked):
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert main(["tune", "sft/quickstart", f"{LR}=1,2"]) == 2
-    assert "pip install '.[tune]'" in capsys.readouterr().err
+    assert "cosmos-ray[tune]" in capsys.readouterr().err
 
 
 @pytest.mark.slow

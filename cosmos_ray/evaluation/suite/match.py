@@ -22,7 +22,14 @@ from cosmos_ray.protocols.episodes import Episode, Offer, Order, Pilot, Staging
 from cosmos_ray.protocols.simulator import Case
 from cosmos_ray.simulators import suite_of
 from cosmos_ray.simulators.arena import Arena
-from cosmos_ray.simulators.cases import SIMULATOR, cases_of, demand_of, own_file, staging_of
+from cosmos_ray.simulators.cases import (
+    SIMULATOR,
+    cases_of,
+    demand_of,
+    own_file,
+    require_installed,
+    staging_of,
+)
 from cosmos_ray.simulators.pilots import GroupPilot
 from cosmos_ray.storage import checksum
 
@@ -132,9 +139,11 @@ def on_ray(match: Match, episodes: int) -> Iterator[Stage]:
     with ray_session(own.cluster, progress), _interrupted_by_sigterm():
         import ray
 
-        from cosmos_ray.cluster.placement import choose_device, reserve
+        from cosmos_ray.cluster.placement import can_grow, choose_device, reserve
 
         simulator, device = own.simulator, "cpu"
+        if not can_grow():
+            require_installed(simulator)
         if "workers" not in simulator.model_fields_set:  # one for each core that has the memory
             has = ray.cluster_resources()
             fit = min(

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails.base import Check, Finding
 from cosmos_ray.inference.guardrails.nvidia_weights import (
@@ -22,10 +23,10 @@ from cosmos_ray.inference.guardrails.nvidia_weights import (
 from cosmos_ray.inference.guardrails.settings import GuardrailSettings
 from cosmos_ray.plugins import describe_failure
 
-_INSTALL = "Run `pip install '.[guardrail]'` in the checkout"
+_INSTALL = f"Run `{extras.install_command('guardrail')}`"
 _HEADLESS = (
-    "It brings the OpenCV for desktops: run `pip uninstall -y opencv-python && pip install "
-    "--force-reinstall --no-deps opencv-python-headless`"
+    "It brings the OpenCV for desktops: run "
+    f"`{extras.pip('install', '--force-reinstall', '--no-deps', 'opencv-python-headless')}`"
 )
 _FRAMES_AT_ONCE = 16  # the face detector puts all that it is given on the device, in float32
 

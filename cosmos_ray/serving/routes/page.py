@@ -22,7 +22,7 @@ async def with_slash() -> Response:
 @router.api_route("/ui/{rest:path}", methods=["GET", "POST"])
 async def forward(request: Request, reach: Reach) -> Response:
     if reach.page is None:
-        raise Refusal(404, "The web page is off. It needs `pip install '.[ui]'`, and no --no-ui.")
+        raise Refusal(404, "The web page is off. It needs the extra `ui`, and no --no-ui.")
     scope = {key: request.scope[key] for key in (*_PASSED, "client", "server")}
     scope["headers"] = [pair for pair in request.headers.raw if pair[0] != b"authorization"]
     stream = reach.page.options(stream=True).answer.remote(scope, await request.body())

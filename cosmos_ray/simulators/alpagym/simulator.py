@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.protocols.simulator import Case, Step, View
 from cosmos_ray.simulators.alpagym.settings import DISTANCE, checked
@@ -28,9 +29,7 @@ class AlpaGym:
         try:
             from cosmos_ray.simulators.alpagym.driver import Driver
         except ImportError as error:
-            raise UserError(
-                f"alpagym needs grpcio and protobuf ({error}). Install cosmos-ray[alpagym]."
-            ) from None
+            raise UserError(f"{error}: {extras.missing('alpagym', 'AlpaGym')}") from None
         self._pictures = {
             f"observation/{camera}" + f"_minus_{age}" * bool(age): (camera, age)
             for camera in settings.cameras

@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError
 from cosmos_ray.simulators.libero import graphics
 
@@ -46,8 +47,8 @@ def load() -> str:
             importlib.import_module("libero.libero.envs")
         except ImportError as error:
             raise UserError(
-                f"Importing LIBERO failed: {error}. Install the extra `libero`; if a library of "
-                "OpenCV's is missing, run apt-get install libgl1 libglib2.0-0."
+                f"Importing LIBERO failed: {error}. Run `{extras.install_command('libero')}`; if a "
+                "library of OpenCV's is missing, run `apt-get install libgl1 libglib2.0-0`."
             ) from error
     # An instability raises, so MuJoCo need not write MUJOCO_LOG.TXT in the working directory.
     sys.modules["mujoco"].set_mju_user_warning(lambda message: None)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from cosmos_ray import extras
 from cosmos_ray.errors import UserError, did_you_mean
 
 
@@ -52,10 +53,7 @@ def _package() -> Path:
     for folder in (spec and spec.submodule_search_locations) or ():
         if Path(folder, "libero", "init_files").is_dir():
             return Path(folder, "libero")
-    raise UserError(
-        "LIBERO is not installed. Install the extra `libero`: in cosmos_ray's folder, run "
-        "pip install -c constraints.txt -e '.[libero]'."
-    )
+    raise UserError(extras.missing("libero", "LIBERO"))
 
 
 class _ArrayUnpickler(pickle.Unpickler):

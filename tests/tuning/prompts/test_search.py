@@ -191,7 +191,7 @@ def test_a_dry_run_sends_nothing_and_the_extra_is_named(tune, server, capsys, mo
     assert tune("--dry-run") == 0 and "test: 4 rows" in capsys.readouterr().out
     assert not server.questions and not Path("out").exists()
     monkeypatch.setitem(sys.modules, "gepa", None)
-    assert tune() == 2 and "pip install '.[tune]'" in capsys.readouterr().err
+    assert tune() == 2 and "cosmos-ray[tune]" in capsys.readouterr().err
 
 
 def test_every_flag_is_documented():

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cosmos_ray import extras
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.policies.base import FlowPolicy, Inputs
@@ -143,10 +145,10 @@ def import_lerobot(module: str) -> Any:
     try:
         return importlib.import_module(f"lerobot.policies.groot.{module}")
     except (ImportError, SyntaxError) as error:
-        raise UserError(
-            f"GR00T needs lerobot, and so Python 3.12 or later ({error}). In the checkout, run: "
-            "pip install '.[groot]' && pip install --no-deps lerobot==0.7.1"
-        ) from None
+        remedy = f"Run `{extras.install_command('groot')}`."
+        if sys.version_info < (3, 12):
+            remedy = "Install cosmos_ray for that Python, with the extra `groot`."
+        raise UserError(f"GR00T needs lerobot, and so Python 3.12 ({error}). {remedy}") from None
 
 
 def _built(layout: Layout, backbone: Path) -> Any:

@@ -3,13 +3,11 @@
 import contextlib
 import itertools
 import json
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
@@ -17,16 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cosmos_ray.config.catalog import GROUPS, RECIPES, group_options, shipped_recipes
-from cosmos_ray.config.extent import check_extent
+from cosmos_ray.config.recipe_files import SUFFIXES, read_toml, read_yaml, search_path
 from cosmos_ray.config.stages import RecipeType, give_way, rank_of, split
 from cosmos_ray.config.upstream import Translation
 from cosmos_ray.config.upstream_file import Values, refuse_secrets, upstream_key
+from cosmos_ray.config.yaml_text import documents_in
 from cosmos_ray.errors import UserError, did_you_mean
-from cosmos_ray.storage import encoding_of
-
-MAX_RECIPE_BYTES = 2**20
-MAX_RECIPE_VALUES = 10_000
-MAX_RECIPE_DEPTH = 16
 
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 OmegaConf.register_new_resolver("quotient", lambda a, b: max(int(a) // int(b), 1), replace=True)
@@ -50,7 +44,7 @@ def compose(
             config = _translated(path, pairs)
             pairs = [(key, text) for key, text in pairs if not upstream_key(key)]
         else:
-            own = _read(path)
+            own = read_yaml(path)
             config = _merge_defaults(own, path.parent, chosen)
             if "about" not in own:
                 config.pop("about", None)  # it describes the recipe that this one extends
@@ -69,7 +63,7 @@ def compose(
                 "Name a recipe without them, such as the config_resolved.yaml of one stage."
             )
         return split(_plain(config), recipe_type)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         reason = str(error).split("\n\n")[0].split("\n    object_type")[0]
         raise UserError(f"{path}: {' '.join(reason.split())}") from error
 
@@ -90,46 +84,25 @@ def _locate(recipe: str) -> tuple[Path, str]:
 def _groups_beside(recipe: Path) -> dict[str, list[str]]:
     """The shipped groups, with the options that the user keeps next to the recipe."""
     return {
-        group: sorted({*options, *(p.stem for p in (recipe.parent / group).glob("*.yaml"))})
+        group: sorted(
+            {*options, *(p.stem for p in (recipe.parent / group).glob("*") if p.suffix in SUFFIXES)}
+        )
         for group, options in group_options().items()
     }
 
 
-def _text_of(path: Path) -> str:
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise ValueError(f"a recipe may have at most {MAX_RECIPE_BYTES} bytes")
-    raw = path.read_bytes()
-    return raw.decode(encoding_of(raw))
-
-
 def _translated(path: Path, pairs: list[tuple[str, str]]) -> DictConfig:
     """Cosmos-Framework's file, and the overrides in its keys, over its experiment's recipe."""
-    try:
-        tree = tomllib.loads(_text_of(path))
-    except RecursionError:
-        raise ValueError(f"nested deeper than {MAX_RECIPE_DEPTH} levels") from None
-    check_extent(tree, MAX_RECIPE_VALUES, MAX_RECIPE_DEPTH)
+    tree = read_toml(path)
     theirs = {name: _parse_value(key, text) for key, text in pairs if (name := upstream_key(key))}
     values = Values(tree, theirs)
     recipe = shipped_recipes()[values.experiment.recipe]
-    config = _merge_defaults(_read(recipe), recipe.parent, {})
+    config = _merge_defaults(read_yaml(recipe), recipe.parent, {})
     ours = [key for key, _ in pairs if not upstream_key(key)]
     for key, value in Translation(values, ours).settings.items():
         escaped = json.loads(json.dumps(value).replace("${", r"\\${"))  # it is resolved already
         OmegaConf.update(config, key, escaped, merge=False)
     return config
-
-
-def _read(path: Path) -> DictConfig:
-    text = _text_of(path)
-    try:
-        tree = yaml.safe_load(text)
-    except RecursionError:
-        raise ValueError(f"nested deeper than {MAX_RECIPE_DEPTH} levels") from None
-    if not isinstance(tree, dict):
-        raise ValueError("a recipe is a YAML mapping of sections, such as `model:` and `data:`")
-    check_extent(tree, MAX_RECIPE_VALUES, MAX_RECIPE_DEPTH)
-    return OmegaConf.create(text)  # type: ignore[return-value]
 
 
 def _merge_defaults(own: DictConfig, folder: Path, chosen: dict[str, str]) -> DictConfig:
@@ -143,7 +116,7 @@ def _merge_defaults(own: DictConfig, folder: Path, chosen: dict[str, str]) -> Di
     defaults += [f"/{group}/{option}" for group, option in chosen.items()]
     primary = own.copy()
     primary.defaults = defaults
-    primary.hydra = {"searchpath": [f"file://{root}" for root in (folder, GROUPS, RECIPES)]}
+    primary.hydra = {"searchpath": search_path(folder, GROUPS, RECIPES)}
     ConfigStore.instance().store(name="cosmos_ray_recipe", node=primary)
 
     caller = GlobalHydra.instance().hydra  # the calling program may be a Hydra application
@@ -198,10 +171,10 @@ def _parse_value(key: str, text: str) -> Any:
     untyped = "args." in key
     if untyped or text.startswith(("[", "{", "'", '"')):
         try:
-            return _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
-        except (yaml.YAMLError, RecursionError) as error:
+            return next(iter(documents_in(text)), None)
+        except (ValueError, RecursionError) as error:
             raise UserError(
-                f"{key}: {text} is not a valid list or mapping. Quote it if it is text."
+                f"{key}: {text} is not a valid list or mapping. Quote it if it is text. ({error})"
             ) from error
     # As a number where that loses nothing, for the sake of `${...}` in an untyped key.
     with contextlib.suppress(ValueError):

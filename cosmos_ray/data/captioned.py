@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cosmos_ray.config.clips import SceneData
-from cosmos_ray.data import text
 from cosmos_ray.data.clips import media_columns
-from cosmos_ray.data.columns import Row, caption_columns, names_a_layout
+from cosmos_ray.data.columns import Records, Row, caption_columns, names_a_layout
 from cosmos_ray.data.controls import control_in, controls_beside
 from cosmos_ray.data.json_files import read_document
 from cosmos_ray.data.references import media_kind
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import column_key
-from cosmos_ray.storage import Place, walk
+from cosmos_ray.storage import Place, text, walk
 
 # Where a folder has such files, all else in it is what they name.
 _INDEXES = (r"video_dataset_file\.jsonl(\.gz)?", r"metadata\.(jsonl|csv|parquet)")
@@ -65,7 +64,7 @@ def unread_in(top: Place, sources: Sequence[Place]) -> Iterator[Place]:
                 yield folder / name
 
 
-def read_captioned(path: Place, settings: SceneData) -> text.Records:
+def read_captioned(path: Place, settings: SceneData) -> Records:
     """A folder at any depth, or one media file."""
     # A .json may name the video that its picture was cut from.
     others = media_columns(settings) if settings.clips == 1 else []
@@ -105,11 +104,11 @@ def _without(row: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if column_key(name) not in keys}
 
 
-def read_prompts(path: Place, settings: SceneData) -> text.Records:
+def read_prompts(path: Place, settings: SceneData) -> Records:
     for number, line in enumerate(text.lines(path, settings.encoding), 1):
         if "\0" in line:
             raise UserError(f"{path}, line {number}: not plain text. Save the file as UTF-8.")
-        if prompt := line.replace("\x1a", "").strip():
+        if prompt := line.strip():
             yield f"{path}, line {number}", {settings.prompt_column: prompt}
 
 

@@ -19,6 +19,7 @@ _OTHER_NAMES = {
     "chosen_column": ("winner_image", "winner", "chosen"),
     "rejected_column": ("loser_image", "loser", "rejected"),
 }
+_AS_TEXT = {"caption_json": dict, "captions": list}  # what these hold, even in a CSV cell
 _IN_TAR = {"chosen_column": "win", "rejected_column": "lose"}
 
 
@@ -93,7 +94,7 @@ class ClipRows:
         """A list holds several to choose from."""
         for name in self._captions:
             value = row.get(name)
-            if name == "caption_json" and isinstance(parsed := parse_cell(value), dict):
+            if name in _AS_TEXT and isinstance(parsed := parse_cell(value), _AS_TEXT[name]):
                 value = parsed
             if value is not None and value not in ({}, []):
                 return [_caption(each) for each in as_list(plain(value))]

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -16,6 +16,8 @@ from cosmos_ray.protocols.batch import column_key
 
 MAX_DEPTH = 32
 WINDOWS = "t2w_windows"  # the column of Cosmos-Framework's video rows that has their captions
+
+Records = Iterator[tuple[str, Any]]  # each row after the place that it came from
 
 # What else a column may be called, as long as its setting keeps the default.
 _OTHER_NAMES = {

@@ -2,25 +2,27 @@
 
 import csv
 import itertools
+import re
 
 from cosmos_ray.config.data import DataSettings
-from cosmos_ray.data import text
-from cosmos_ray.data.columns import names_a_layout
+from cosmos_ray.data.columns import Names, Records, Row, layout_columns, names_a_layout
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import column_key
-from cosmos_ray.storage import Place
+from cosmos_ray.storage import Place, text
 
 MAX_LINES_BEFORE_HEADER = 20
+_FILLER = re.compile(r":?-{3,}:?|```|")  # Markdown's rule under a header, and its fence
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
-def read_csv(path: Place, settings: DataSettings) -> text.Records:
+def read_csv(path: Place, settings: DataSettings) -> Records:
     csv.field_size_limit(text.MAX_ROW_CHARACTERS)
     lines = text.lines(path, settings.encoding)
     head = list(itertools.islice(lines, MAX_LINES_BEFORE_HEADER + 1))
     start, delimiter, header = _find_header(path, head, settings)
-    names = [column_key(name) for name in header if name]
-    if len(set(names)) < len(names):
-        raise UserError(f"{path}, line {start}: two columns have one name: {', '.join(header)}.")
+    keys, is_first = _keys(header, f"{path}, line {start}"), True
+    answers = Names(settings).response
+    known = layout_columns(settings) | set(map(column_key, answers))
     body = itertools.chain(head[start:], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -31,13 +33,50 @@ def read_csv(path: Place, settings: DataSettings) -> text.Records:
             return
         except csv.Error as error:
             raise UserError(f"{origin}: not valid CSV: {error}. Check its quotes.") from None
-        if any(cells[len(header) :]):
-            raise UserError(
-                f"{origin}: {len(cells)} cells under {len(header)} columns. Put quotes around "
-                f"cells that contain {delimiter!r}."
-            )
-        if any(cells) and cells[: len(header)] != header:  # joined files repeat their header
-            yield origin, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if all(map(_FILLER.fullmatch, cells)):
+            continue
+        if is_first or max(map(len, cells)) <= 2 * max(map(len, header)):  # spares long rows
+            named = {column_key(cell) for cell in cells if cell}
+            # Joined files repeat their header, and a line of groups may stand above the real one.
+            if named == keys or (is_first and len(named & known) > 1):
+                header, keys = cells, _keys(cells, origin)
+                continue
+        _check_width(cells, header, delimiter, origin)
+        row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if delimiter == ";" and not settings.replies:
+            _check_answer(Row(row).get(*answers), origin)
+        is_first = False
+        yield origin, row
+
+
+def _keys(header: list[str], origin: str) -> set[str]:
+    names = [column_key(name) for name in header if name]
+    if len(set(names)) < len(names):
+        raise UserError(f"{origin}: two columns have one name: {', '.join(header)}.")
+    return set(names)
+
+
+def _check_width(cells: list[str], header: list[str], delimiter: str, origin: str) -> None:
+    if any(cells[len(header) :]):
+        raise UserError(
+            f"{origin}: {len(cells)} cells under {len(header)} columns. Put quotes around "
+            f"cells that contain {delimiter!r}."
+        )
+    if len(cells) == 1 and any(header[1:]):
+        raise UserError(
+            f"{origin}: {cells[0]!r:.80} is one cell under {len(header)} columns. Put quotes "
+            f"around a cell of several lines, end a row with {delimiter!r}, or remove the line."
+        )
+
+
+def _check_answer(answer: str | None, origin: str) -> None:
+    """Spreadsheets write semicolons where the comma is the decimal sign."""
+    if answer and _THOUSANDS_OR_DECIMALS.fullmatch(answer):
+        whole, decimal = re.sub("[.,]", "", answer), answer.replace(",", ".")
+        raise UserError(
+            f"{origin}: between semicolons, {answer} may mean {whole} or {decimal}. Write "
+            f"{whole} or {decimal}0, or save the file with commas between its cells."
+        )
 
 
 def _find_header(

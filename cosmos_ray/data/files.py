@@ -13,10 +13,10 @@ from cosmos_ray.data.lerobot import folder as lerobot
 from cosmos_ray.data.manifest import MANIFEST, is_manifest
 from cosmos_ray.data.readers import READERS
 from cosmos_ray.data.references import media_kind
-from cosmos_ray.data.text import suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download
 from cosmos_ray.storage import Place, locate, matching, walk
+from cosmos_ray.storage.text import suffix_of
 
 MAX_PATTERN_NAMES = 100_000
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")

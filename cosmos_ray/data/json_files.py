@@ -7,29 +7,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from cosmos_ray.config.data import DataSettings
-from cosmos_ray.data import text
-from cosmos_ray.data.columns import names_a_layout
+from cosmos_ray.data.columns import Records, names_a_layout
 from cosmos_ray.errors import UserError
-from cosmos_ray.storage import Place
+from cosmos_ray.storage import Place, text
 
-_SPACE = re.compile("[ \t\n\ufeff\x1a]*")
+_SPACE = re.compile("[ \t\n\ufeff]*")
 _DECODER = json.JSONDecoder()
 _LONGEST_TOKEN = 32  # this near the end of the buffer, a number or an escape may be cut
 
 
-def read_jsonl(path: Place, settings: DataSettings) -> text.Records:
+def read_jsonl(path: Place, settings: DataSettings) -> Records:
     head = next(text.chunks(path, settings.encoding), "").lstrip()
     if re.match(r"\[|\{[ \t]*\n", head):  # a list, or indented rows
         yield from read_json(path, settings)
         return
     for number, line in enumerate(text.lines(path, settings.encoding), 1):
-        if line.strip(" \t\n\x1a"):
+        if line.strip():
             origin = f"{path}, line {number}"
             yield origin, parse_json(line, origin)
 
 
-def read_json(path: Place, settings: DataSettings) -> text.Records:
-    """A list of rows, an object around one such list, or rows one after another."""
+def read_json(path: Place, settings: DataSettings) -> Records:
+    """A list of rows, an object around one such list, rows one after another, or columns."""
     for number, (line, row) in enumerate(_rows(_Cursor(path, settings.encoding), settings), 1):
         yield f"{path}, line {line}, item {number}", row
 
@@ -170,12 +169,34 @@ def _unwrap(cursor: _Cursor, settings: DataSettings) -> Iterator[tuple[int, Any]
                 "Save each list in a file of its own."
             )
     if rows_key is None:
-        yield start, row
+        by_column = not cursor.peek() and _holds_columns(row, settings)
+        yield from ((start, each) for each in (_transposed(row) if by_column else [row]))
     elif names_a_layout(row, settings):
         raise UserError(
             f"{cursor.path}, line {start}: this is a row, yet {rows_key!r} holds rows too. Put "
             "the rows in one list, or save them as JSONL."
         )
+
+
+def _holds_columns(table: dict[str, Any], settings: DataSettings) -> bool:
+    """As pandas saves a frame by default, or as a dictionary of equally long lists."""
+    if not names_a_layout(table, settings):
+        return False
+    first, *_ = columns = list(table.values())
+    if isinstance(first, dict):
+        alike = all(isinstance(each, dict) and each.keys() == first.keys() for each in columns)
+        return alike and bool(first) and all(map(str.isdecimal, first))
+    if not all(isinstance(each, list) and len(each) == len(first) > 0 for each in columns):
+        return False
+    # One chat is a list too, of messages.
+    leading = (each[0] for name, each in table.items() if names_a_layout([name], settings))
+    return not any(isinstance(cell, dict) for cell in leading)
+
+
+def _transposed(table: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    first = next(iter(table.values()))
+    for at in first if isinstance(first, dict) else range(len(first)):
+        yield {name: column[at] for name, column in table.items()}
 
 
 def _is_row(item: Any, key: str, settings: DataSettings) -> bool:

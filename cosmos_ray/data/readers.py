@@ -7,17 +7,17 @@ from typing import Any
 from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.data.captioned import read_captioned, read_prompts
-from cosmos_ray.data.columns import Names, layout_columns
+from cosmos_ray.data.columns import Names, Records, layout_columns
 from cosmos_ray.data.csv_files import read_csv
 from cosmos_ray.data.json_files import read_json, read_jsonl
 from cosmos_ray.data.references import media_kind
 from cosmos_ray.data.shards import read_shard
-from cosmos_ray.data.text import Records, suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.plugins import describe_failure, load_object
 from cosmos_ray.protocols.batch import column_key
 from cosmos_ray.storage import Place
 from cosmos_ray.storage.copies import mirror
+from cosmos_ray.storage.text import HEAD_BYTES, disguise_of, suffix_of
 
 PARQUET_BATCH_BYTES = 2**22
 
@@ -93,7 +93,9 @@ def _read_parquet(path: Place, settings: DataSettings) -> Records:
             for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 yield f"{path}, row {number}", row | {n: _without_nulls(row[n]) for n in names}
     except (pyarrow.ArrowException, UnicodeError) as error:
-        raise UserError(f"{path}: not valid Parquet: {error}") from None
+        with path.open("rb") as raw:
+            cause = f"it is {what}." if (what := disguise_of(raw.read(HEAD_BYTES))) else error
+        raise UserError(f"{path}: not valid Parquet: {cause}") from None
 
 
 def _without_nulls(value: Any) -> Any:

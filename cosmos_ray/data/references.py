@@ -59,7 +59,7 @@ def _file(name: str, kind: str, root: str) -> tuple[str, int]:
         name = unquote(name[len("file://") :].removeprefix("localhost"))
     elif _URL.match(name) and not name.startswith(SCHEME):
         raise BadRow(f"the {kind} {name:.200} is a URL. Download it, and give the file's path.")
-    name = os.path.expanduser(name.replace("\\", "/"))
+    name = storage.as_stored(os.path.expanduser(name.replace("\\", "/")), root)
     path = name if name.startswith(SCHEME) else os.path.join(root, name)
     path = str(storage.locate(path)) if path.startswith(SCHEME) else os.path.normpath(path)
     try:

@@ -1,23 +1,21 @@
 """Rows from WebDataset shards: tar files in which a sample's members share a name."""
 
 import itertools
-import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.data import DataSettings
-from cosmos_ray.data import text
 from cosmos_ray.data.captioned import captioned
 from cosmos_ray.data.clips import media_columns
-from cosmos_ray.data.columns import BadRow, Row, names_a_layout, plain
+from cosmos_ray.data.columns import BadRow, Records, Row, names_a_layout, plain
 from cosmos_ray.data.controls import control_columns, control_in
 from cosmos_ray.data.json_files import parse_json
 from cosmos_ray.data.references import MAX_EMBEDDED_BYTES, media_kind
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.batch import column_key
-from cosmos_ray.storage import Place, encoding_of
+from cosmos_ray.storage import Place, text
 
 MAX_MEMBERS = 1024  # of one sample
 _NAMING_KEYS = {"image", "images", "video", "videos", "image_url", "video_url"}
@@ -42,7 +40,7 @@ class _StrictInfo(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def read_shard(path: Place, settings: DataSettings) -> text.Records:
+def read_shard(path: Place, settings: DataSettings) -> Records:
     for key, group in itertools.groupby(_members(path, settings), lambda member: member.key):
         origin = f"{path}, sample {key}"
         if len(members := list(itertools.islice(group, MAX_MEMBERS + 1))) > MAX_MEMBERS:
@@ -84,16 +82,10 @@ def _value(
         return {"path": str(path), "offset": info.offset_data, "length": info.size}
     if info.size > (limit := MAX_EMBEDDED_BYTES if is_media else text.MAX_ROW_CHARACTERS):
         raise UserError(f"{origin}: over {limit} bytes. Shorten it; for media, gunzip the shard.")
-    raw = tar.extractfile(info).read()  # type: ignore[union-attr]
+    raw: Any = tar.extractfile(info)
     if is_media:
-        return {"bytes": raw}
-    try:
-        content = re.sub("\r\n?", "\n", raw.decode(encoding_of(raw, encoding)))
-    except (UnicodeError, LookupError):
-        raise UserError(f"{origin}: not {encoding} text. Set data.encoding.") from None
-    if "\0" in content:
-        raise UserError(f"{origin}: not plain text. Save it as UTF-8, and pack it again.")
-    content = content.removesuffix("\x1a").strip()
+        return {"bytes": raw.read()}
+    content = text.text_in(raw, origin, limit, encoding).strip()
     return parse_json(content, origin) if kind == "json" else content
 
 
@@ -107,6 +99,11 @@ def _sample(members: list[_Member], settings: DataSettings) -> dict[str, Any]:
             "a sample needs a .json member, or media and one .txt, but has "
             f"{', '.join(member.name for member in members[:8])}. Its members must follow each "
             "other, as `tar --sort=name` packs them."
+        )
+    if sum(isinstance(each, dict) and names_a_layout(each, settings) for each in documents) > 1:
+        raise BadRow(
+            f"several rows have its name: {', '.join(member.name for member in members[:8])}. A "
+            "sample's name ends at its first dot, so take the other dots out of the names."
         )
     if isinstance(settings, SceneData):
         scene = captioned(documents, "".join(texts), settings)

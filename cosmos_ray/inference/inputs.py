@@ -16,7 +16,7 @@ import urllib3
 
 from cosmos_ray.data.json_files import read_document
 from cosmos_ray.errors import UserError
-from cosmos_ray.storage import Place, checksum, locate
+from cosmos_ray.storage import Place, as_stored, checksum, locate
 from cosmos_ray.storage.s3 import S3Path
 from cosmos_ray.storage.s3_client import PASSING_STATUSES
 
@@ -35,7 +35,7 @@ def located(text: str, folder: Place, origin: str) -> str:
         return _checked_url(text.strip(), origin)
 
     def place(name: str) -> Place:
-        name = os.path.expanduser(name)
+        name = as_stored(os.path.expanduser(name), str(folder))
         return locate(name if os.path.isabs(name) else str(folder / name), origin)
 
     written = place(text)

@@ -1,10 +1,10 @@
-"""Local and s3:// paths, text files as people save them, atomic writes and checksums."""
+"""Local and s3:// paths, listings, atomic writes and checksums."""
 
-import codecs
 import glob
 import os
 import re
 import shutil
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,15 +15,6 @@ from cosmos_ray.storage.s3 import SCHEME, S3Path
 from cosmos_ray.storage.workdir import on_this_node
 
 Place = Path | S3Path
-
-# UTF-32's marks start with UTF-16's, so they come first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def locate(text: str, key: str = "path") -> Place:
@@ -45,10 +36,12 @@ def locate(text: str, key: str = "path") -> Place:
     return S3Path(bucket) / inside
 
 
-def encoding_of(head: bytes, default: str = "utf-8") -> str:
-    """The encoding that a file's first bytes declare."""
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-    return next(marked, default)
+def as_stored(name: str, folder: str) -> str:
+    """A Mac may store the accents of a file's name apart from their letters."""
+    if name.isascii():
+        return name
+    forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((form for form in forms if os.path.exists(os.path.join(folder, form))), name)
 
 
 def write_atomically(path: Place, text: str) -> None:
@@ -89,20 +82,33 @@ def matching(pattern: Place) -> list[Place]:
     if pattern.is_file():
         return [pattern]
     if isinstance(pattern, Path):
-        return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
+        # A folder that is there is no pattern, though it be named `run [2]`.
+        top = next(folder for folder in pattern.absolute().parents if os.path.isdir(folder))
+        found = glob.glob(os.path.relpath(pattern, top), root_dir=top, recursive=True)
+        return [top / name for name in sorted(found)]
     return [*sorted(pattern.matches())]
 
 
 def walk(top: Place) -> Iterator[tuple[Place, list[str], list[str]]]:
-    """As `os.walk`."""
+    """As `os.walk`. A link is followed unless it leads to what is walked anyway."""
     if isinstance(top, Path):
-        yield from ((Path(name), folders, files) for name, folders, files in os.walk(top))
+        yield from _walk_local(top, [top.resolve()])
         return
     entries = top.entries()
     folders = [name for name, entry in entries.items() if not entry.is_file]
     yield top, folders, [name for name, entry in entries.items() if entry.is_file]
     for name in folders:
         yield from walk(top / name)
+
+
+def _walk_local(top: Path, roots: list[Path]) -> Iterator[tuple[Place, list[str], list[str]]]:
+    for name, folders, files in os.walk(top):
+        yield (folder := Path(name)), folders, files
+        for link in sorted(filter(Path.is_symlink, (folder / child for child in folders))):
+            target = link.resolve()
+            if not any(target.is_relative_to(r) or r.is_relative_to(target) for r in roots):
+                roots.append(target)
+                yield from _walk_local(link, roots)
 
 
 def remove_tree(folder: Place) -> None:

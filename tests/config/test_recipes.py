@@ -63,6 +63,19 @@ def test_a_users_file_extends_a_shipped_recipe(tmp_path, encoding):
     assert (recipe.rl.optimizer.lr, recipe.rl.group_size, recipe.about.purpose) == (3e-6, 16, "")
 
 
+@pytest.mark.parametrize("name", ["0010", "1.10", "2024_01_15", "1e-5", "12:30"])
+def test_a_file_keeps_its_spelling_and_so_does_one_that_it_extends(tmp_path, name):
+    base = f"defaults: [/sft/world_nano]\njob:\n  name: {name}\nrl: {{seed: 010}}\n"
+    (tmp_path / "base.yml").write_text(base, "utf-16")
+    (tmp_path / "data").mkdir()
+    wide = "# @package _global_\r\ndata:\r\n  aspect_ratio: 16:9\r\n"
+    (tmp_path / "data/wide.yml").write_bytes(wide.encode("utf-8-sig"))
+    (tmp_path / "own.yaml").write_text("defaults: [base]\ndata:\n  system_prompt: Go. # why\n")
+    recipe = load_recipe(str(tmp_path / "own.yaml"), ["data=wide"])
+    assert (recipe.job.name, recipe.rl.seed) == (name, 10)
+    assert (recipe.data.aspect_ratio, recipe.data.system_prompt) == ("16,9", "Go.")
+
+
 @pytest.mark.parametrize(
     "text", ["007", "1.10", "1e5", "a=b, c: d", "naïve (1)", "no", "true", "12"]
 )
@@ -136,11 +149,14 @@ def test_a_bad_override_names_its_key_and_the_remedy(override, message):
             "algorithm: grpo\nrl: {validation: {every_steps: 5}}",
             "no effect without rl.validation.enabled",
         ),
+        ("data:\n  system_prompt: End in #### 5", "line 2, .*a # ends the prompt"),
+        ('data:\n  system_prompt: "Use \\boxed{}"', "line 2, .*Use single quotes"),
+        ("data: {system_prompt: None}", "Write null"),
         ("- a", "a YAML mapping"),
         ("defaults: [/grpo/nothing]", "grpo/nothing"),
         ("a: &a [*a]", "16 levels"),
         ("a: " + "[" * 2000 + "]" * 2000, "16 levels"),
-        ("#" * 2**20 + "\n", "at most 1048576 bytes"),
+        ("#" * 2**20 + "\n", "over 1048576 characters"),
     ],
     ids=lambda value: value[:20],
 )

@@ -191,7 +191,7 @@ def test_a_reasoners_weights(toml, monkeypatch):
         ("job.name = '${oc.env:HF_TOKEN}'", "would be saved with the run"),
         ("[job", "line 2"),
         ("custom.a = " + "[" * 5000, "deeper than 16"),
-        ("#" * 2**20, "at most 1048576 bytes"),
+        ("#" * 2**20, "over 1048576 characters"),
     ],
     ids=lambda value: value[:20],
 )

@@ -179,7 +179,7 @@ def test_a_caption_is_the_reply_to_its_media_alone(tmp_path, ending, about):
     [
         ({"7.jpg": b"x", "7.json": {"question": "q"}, "7.txt": b"a"}, "sample 7: .*prompt_column"),
         ({"7.json": b'{"prompt": }'}, "member 7.json: not valid JSON"),
-        ({"7.jpg": b"x", "7.txt": b"caf\xe9"}, "member 7.txt: not utf-8"),
+        ({"7.jpg": b"x", "7.txt": b"caf\xe9"}, "member 7.txt, line 1: not utf-8"),
         ({"7.jpg": b"", "7.txt": b"a"}, "sample 7: .*is empty"),
         ({f"7.{n}.jpg": b"x" for n in range(4)}, "sample 7: over 3 members"),
     ],

@@ -221,7 +221,7 @@ def test_every_key_is_in_the_manual():
 def test_nothing_is_kept_for_each_row(tmp_path, monkeypatch, kind):
     """With small buffers, one number kept for each row would show."""
     monkeypatch.setattr("cosmos_ray.data.rows.CHUNK_ENTRIES", 32)
-    monkeypatch.setattr("cosmos_ray.data.text.CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr("cosmos_ray.storage.text.CHUNK_CHARACTERS", 1000)
     monkeypatch.setattr("cosmos_ray.data.readers.PARQUET_BATCH_BYTES", 500)
 
     def peak(count):

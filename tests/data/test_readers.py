@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -10,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cosmos_ray.config.data import DataSettings
-from cosmos_ray.data import text
 from cosmos_ray.data.examples import read_checked
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import text
 
 ROWS = [{"prompt": 'Café, "1"; 2\n+ 2?', "answer": "04"}, {"prompt": "b", "answer": "5"}]
 EXPECTED = [(row["prompt"], row["answer"]) for row in ROWS]
@@ -55,6 +56,12 @@ def read(path, content=None, **settings):
         ("a.json.gz", gzip.compress(json.dumps(ROWS).encode("utf-16"))),
         ("a.csv.gz", gzip.compress(as_csv(ROWS, ";").encode())),
         ("a.tsv", as_csv(ROWS, "\t")),
+        ("a.csv", as_csv(ROWS[:1]) + "\x1a" + as_csv(ROWS[1:]) + "\x1a"),
+        ("a.csv", as_csv(ROWS[:1]) + "Answer,Prompt\n5,b\n"),
+        ("a.csv", "Input,Output\n" + as_csv(ROWS)),
+        ("a.csv", "```csv\n" + as_csv(ROWS, "|").replace("\r\n", "\n---|:---\n", 1) + "```"),
+        ("a.json", pandas.DataFrame(ROWS).to_json()),
+        ("a.json", json.dumps(pandas.DataFrame(ROWS).to_dict("list"))),
     ],
     ids=lambda value: value if value[:2] == "a." else "",
 )
@@ -69,7 +76,8 @@ def test_parquet_and_chats(tmp_path):
     assert read(tmp_path / "a.parquet") == [(chat, 0)]
     assert read(tmp_path / "a.csv", as_csv([{"p": json.dumps(chat), "a": "0"}])) == [(chat, "0")]
     parts = [{"Role": "User", "content": [{"type": "text", "text": "hi"}]}]
-    assert read(tmp_path / "a.jsonl", json.dumps({"prompt": parts})) == [(chat, None)]
+    for name in ("a.jsonl", "a.json"):
+        assert read(tmp_path / name, json.dumps({"prompt": parts})) == [(chat, None)]
 
 
 def test_a_legacy_encoding_is_read_only_when_named(tmp_path):
@@ -125,6 +133,12 @@ def test_any_text_survives_csv_and_jsonl(tmp_path_factory, pairs, delimiter):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cut short or corrupt"),
         ("a.csv.gz", gzip.compress(b"prompt\na\n")[:-8] + bytes(8), "cut short or corrupt"),
         ("a.parquet", "text", "not valid Parquet"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.csv", b"PK\3\4\x14\0", "Excel"),
+        ("a.csv", "prompt,answer\nRead this.\nWhy?,1\n", "line 2: 'Read this.' is one cell"),
+        ("a.csv", "prompt;answer\np;12.000\n", "line 2: .*may mean 12000 or 12.000"),
+        ("a.csv", "prompt;answer\np;1,234\n", "line 2: .*may mean 1234 or 1.234"),
         ("a.xlsx", "text", "unknown kind of data file"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",

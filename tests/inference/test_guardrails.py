@@ -16,7 +16,7 @@ from cosmos_ray.inference.guardrails import (
     fingerprint,
     require_available,
 )
-from cosmos_ray.inference.guardrails.blocklist import MAX_FILE_BYTES
+from cosmos_ray.inference.guardrails.blocklist import MAX_CHARACTERS
 from cosmos_ray.storage import locate
 from tests.s3_server import BUCKET
 from tests.support import ROOT
@@ -129,8 +129,9 @@ def test_other_text_passes(tmp_path, text):
         LIST.replace("\n", ";;\n"),
         LIST.replace("rat", '"rat",').replace("café", "\ufeff- café"),
         unicodedata.normalize("NFD", LIST).upper(),
+        LIST.replace("rat", "\u2022 rat").replace("café", "2.\tcafé"),
     ],
-    ids=["bom", "utf-16", "cr", "empty cells", "marks", "decomposed capitals"],
+    ids=["bom", "utf-16", "cr", "empty cells", "marks", "decomposed capitals", "bullets"],
 )
 def test_a_list_is_the_same_however_it_was_saved(tmp_path, data):
     assert fingerprint(with_list(tmp_path, data)) == fingerprint(with_list(tmp_path, LIST))
@@ -139,15 +140,17 @@ def test_a_list_is_the_same_however_it_was_saved(tmp_path, data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("rat\ncafé".encode("cp1252"), "line 2: not UTF-8"),
-        ("rat".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("rat\ncafé".encode("cp1252"), "line 2: not utf-8"),
+        ("rat".encode("utf-16-le"), "not plain text"),
         ("# only this\n\n", "lists nothing"),
         ("rat\ncat, dog", "line 2: 'cat, dog' looks like several"),
         ("rat*", "wildcard"),
         ('[\n"rat"\n]', "line 1.*only punctuation"),
-        (b"a" * (MAX_FILE_BYTES + 1), "over 4 MiB"),
+        (b"a" * (MAX_CHARACTERS + 1), "over 4194304 characters"),
+        ('["rat"]', "looks like JSON"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_list_that_would_be_misread_is_refused(tmp_path, data, message):
     with pytest.raises(UserError, match=f"--guardrail-blocklist: .*list.txt.*{message}"):

@@ -16,11 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from cosmos_ray.data import text
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference import inputs
 from cosmos_ray.inference.inputs import fetch, identity, is_url, located, read_actions, suffix_of
-from cosmos_ray.storage import locate
+from cosmos_ray.storage import locate, text
 from tests.s3_server import BUCKET
 
 

@@ -168,6 +168,26 @@ def test_files_as_people_save_them_read_alike(dry, name, content):
     assert dry(content, name=name) == dry(CLEAN)
 
 
+def test_yaml_keeps_the_spelling_of_names_and_reads_no_octal(dry):
+    samples = dry("- {name: 0010, seed: 010}\n- {name: 1.10, seed: 1}", name="s.yaml")
+    assert [picked(each, "name seed") for each in samples] == [("0010", 10), ("1.10", 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("s.yaml", "prompt: A cat.\nprompt: A dog.", "duplicate key prompt"),
+        ("s.jsonl", '{}\n{"prompt": "a", "prompt": "b"}', "line 2: duplicate key prompt"),
+        ("s.yaml", "prompt: Robot #2 waves.", "a # ends the prompt"),
+        ("s.json", '{"prompt_path": "empty.txt"}', "empty.txt is empty"),
+    ],
+)
+def test_a_prompt_is_never_lost_in_silence(dry, tmp_path, name, content, named):
+    (tmp_path / "empty.txt").write_text("\n")
+    dry(content, name=name, code=2)
+    assert named in dry.errors
+
+
 def test_a_resolved_sample_resolves_to_itself(dry):
     for fields in (CLEAN, WAM, {"edge": {}, "vision_path": f"{URL}.mp4"}):
         assert dry(*(resolved := dry(fields))) == resolved

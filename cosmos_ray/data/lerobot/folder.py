@@ -12,11 +12,10 @@ import pyarrow.parquet
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from cosmos_ray.config.data import DataSource
-from cosmos_ray.data import text
 from cosmos_ray.data.json_files import parse_json, read_document
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download
-from cosmos_ray.storage import Place, files_in, locate, names_in
+from cosmos_ray.storage import Place, files_in, locate, names_in, text
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -154,7 +153,7 @@ class Folder:
         if not (file := self.root / name).is_file():
             raise UserError(f"There is no file {file}. Copy the data set again.")
         for number, line in enumerate(text.lines(file, "utf-8"), 1):
-            if line.strip(" \t\n\x1a"):
+            if line.strip():
                 yield (origin := f"{file}, line {number}"), parse_json(line, origin)
 
     def _video(self, name: str, entry: _Entry, origin: Any) -> tuple[Place, float]:

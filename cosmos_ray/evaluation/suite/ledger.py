@@ -6,12 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from cosmos_ray.data import text
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.source import read_json
 from cosmos_ray.protocols.episodes import Episode
 from cosmos_ray.protocols.simulator import Case
-from cosmos_ray.storage import Place, write_atomically
+from cosmos_ray.storage import Place, text, write_atomically
 
 EPISODES, SETTINGS, RESULTS = "episodes.jsonl", "settings.json", "results.json"
 _PAUSE_S = 1.0  # between two writes

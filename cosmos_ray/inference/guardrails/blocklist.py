@@ -10,9 +10,10 @@ import regex
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails.base import Finding
 from cosmos_ray.inference.guardrails.settings import BLOCKLIST_FLAG
-from cosmos_ray.storage import Place, encoding_of, locate
+from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.text import open_bytes, text_in
 
-MAX_FILE_BYTES = 2**22
+MAX_CHARACTERS = 2**22
 
 # No space marks these scripts' words (or, in Korean, their endings), so a character is a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Line_Break=Complex_Context}"
@@ -22,6 +23,7 @@ _WORD_OR_SIGN = regex.compile(
 )
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 _COMMENT = re.compile(r"(^|\s)#.*")
+_BULLET = re.compile(r"^\s*([\u2022\u25e6\u25aa\u00b7+]|\d{1,3}[.)])\s+(?=\S)")
 _CELL_BORDERS = ",;\t\uff0c\uff1b\u3001"
 
 Words = tuple[str, ...]
@@ -61,7 +63,7 @@ def _read(file: Place) -> dict[Words, str]:
 
 def _entries(file: Place) -> Iterator[tuple[Words, str]]:
     for number, line in enumerate(_text_of(file).splitlines(), 1):
-        entry = _COMMENT.sub("", line.replace("\ufeff", "")).strip(_CELL_BORDERS + " ").strip()
+        entry = _BULLET.sub("", _COMMENT.sub("", line)).strip(_CELL_BORDERS + " ").strip()
         words = _words(entry)
         if problem := _problem_with(entry, words):
             raise UserError(f"{BLOCKLIST_FLAG}: {file}, line {number}: {entry[:60]!r} {problem}.")
@@ -73,6 +75,8 @@ def _problem_with(entry: str, words: Words) -> str:
     """Such lines would block nothing, or nearly everything, and nobody would be told."""
     if any(border in entry for border in _CELL_BORDERS):
         return "looks like several entries. Write one a line, without commas, semicolons or tabs"
+    if re.match(r'[\[{]\s*"', entry):
+        return "looks like JSON. Write one word or phrase a line"
     if regex.search(r"^\*+\w|\w\*+$", entry):
         return "looks like a wildcard. List each form of the word instead"
     if words and regex.fullmatch(r"\p{P}+", "".join(words)):
@@ -82,22 +86,12 @@ def _problem_with(entry: str, words: Words) -> str:
 
 def _text_of(file: Place) -> str:
     try:
-        with file.open("rb") as opened:
-            data = opened.read(MAX_FILE_BYTES + 1)
+        with open_bytes(file) as raw:
+            return text_in(raw, str(file), MAX_CHARACTERS)
     except OSError as error:
         raise UserError(
             f"{BLOCKLIST_FLAG}: cannot read {file} ({error.strerror or error}). Name a text file "
             "that every node can read."
         ) from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UserError(
-            f"{BLOCKLIST_FLAG}: {file} is over {MAX_FILE_BYTES // 2**20} MiB. Split it into "
-            "several files."
-        )
-    text = data.decode(encoding_of(data), "replace")
-    if unreadable := re.search("[\0\ufffd]", text):
-        raise UserError(
-            f"{BLOCKLIST_FLAG}: {file}, line {len(text[: unreadable.end()].splitlines())}: not "
-            "UTF-8 text. Save the file as plain text in UTF-8."
-        )
-    return text
+    except UserError as error:
+        raise UserError(f"{BLOCKLIST_FLAG}: {error}") from None

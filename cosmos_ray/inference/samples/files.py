@@ -2,17 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from cosmos_ray.config.extent import check_extent
+from cosmos_ray.config.yaml_text import documents_in
 from cosmos_ray.data.json_files import parse_json
-from cosmos_ray.data.text import read_text, suffix_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.storage import Place, locate, matching
+from cosmos_ray.storage.text import read_text, suffix_of
 
 KEY = "--input-files"
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")
@@ -61,32 +61,27 @@ def entries_in(file: Place) -> list[Entry]:
 def _lines(text: str, file: Place) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
-            yield f"{file}, line {number}", parse_json(line, f"{file}, line {number}")
+            yield f"{file}, line {number}", _json(line, file, number)
 
 
-def _json(text: str, file: Place) -> Any:
+def _json(text: str, file: Place, line: int = 1) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{file}, from line {line}: duplicate key {key}. Keep one.")
+        return fields
+
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
-        return parse_json(text, f"{file}, line {getattr(error, 'lineno', 1)}")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 would read the ratio 16:9 as the number 969, and a date as no text."""
-
-    def number_or_ratio(self, node: yaml.ScalarNode) -> int | str:
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number_or_ratio)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+        return parse_json(text, f"{file}, line {line + getattr(error, 'lineno', 1) - 1}")
 
 
 def _yaml(text: str, file: Place) -> Any:
     try:
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from None
+        documents = documents_in(text)
+    except ValueError as error:
+        raise UserError(f"{file}: {error}") from None
     except RecursionError:
         raise UserError(f"{file}: nested deeper than {MAX_DEPTH} levels.") from None
     return documents[0] if len(documents) == 1 else documents

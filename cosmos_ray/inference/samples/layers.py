@@ -10,11 +10,11 @@ from pydantic import ValidationError
 from cosmos_ray.config.controls import HINTS
 from cosmos_ray.config.validate import explain_value
 from cosmos_ray.data.json_files import parse_json
-from cosmos_ray.data.text import read_text, suffix_of
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.inputs import is_url, located
 from cosmos_ray.inference.samples.schema import MAX_PROMPT_CHARACTERS, BlurHint, Sample
 from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.text import read_text, suffix_of
 
 Layer = dict[str, Any]
 Find = Callable[[str, Place, str], str]  # as `located`, which a server restricts
@@ -37,6 +37,8 @@ def layer_of(values: Mapping[str, Any], folder: Place, find: Find = located) -> 
     for key, target in _TEXT_FILES.items():
         if isinstance(layer.get(key), str) and layer.get(target) is None:
             layer[target] = _prompt_in(named_file(layer[key], key))
+            if target == "prompt" and not layer[target]:
+                raise UserError(f"{key}: {layer[key]} is empty. Write the prompt in it.")
     return layer
 
 

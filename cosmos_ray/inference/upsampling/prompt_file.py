@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 
-from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import RunError, UserError
 from cosmos_ray.inference.endpoint import Endpoint
 from cosmos_ray.inference.upsampling.reply import caption_in, is_upsampled, negative_prompt_in
@@ -11,6 +10,7 @@ from cosmos_ray.inference.upsampling.request import Draft, request_for
 from cosmos_ray.inference.upsampling.settings import UpsamplerSettings
 from cosmos_ray.media import read_image
 from cosmos_ray.storage import locate
+from cosmos_ray.storage.text import read_text, suffix_of
 
 _FOR_THE_ENDPOINT = ("http://", "https://", "data:")
 
@@ -25,6 +25,8 @@ class Line:
 def read_prompts(name: str, image: str | None, image_list: str | None) -> list[Line]:
     if not (prompts := _entries(name)):
         raise UserError(f"--input: {name} is empty. Write one prompt on each line.")
+    if suffix_of(locate(name)) in (".csv", ".tsv") or any(map(_is_json_row, prompts.values())):
+        raise UserError(f"--input: {name} holds rows or samples. Write one prompt on each line.")
     if not image_list:
         found = _located(image, "--image-url") if image else None
         return [Line(origin, prompt, found) for origin, prompt in prompts.items()]
@@ -56,6 +58,11 @@ def sample_for(
         negative = negative_prompt_in(reply)
         return sample | ({"negative_prompt": negative} if negative else {})
     raise failure
+
+
+def _is_json_row(line: str) -> bool:
+    """Or the start of indented JSON. A caption on one line is a prompt."""
+    return line in ("[", "{") or (is_upsampled(line) and '"prompt":' in line)
 
 
 def _entries(name: str) -> dict[str, str]:

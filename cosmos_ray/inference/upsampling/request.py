@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.upsampling.settings import UpsamplerSettings
 from cosmos_ray.protocols.batch import Messages
 from cosmos_ray.storage import locate
+from cosmos_ray.storage.text import read_text
 
 TEMPLATES = Path(__file__).with_name("templates")
 LONGEST_SIDE = 1280  # of the image that is shown

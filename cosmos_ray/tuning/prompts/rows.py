@@ -12,12 +12,12 @@ import xxhash
 from cosmos_ray.config.data import DataSettings, DataSource
 from cosmos_ray.data.examples import read_checked
 from cosmos_ray.data.files import training_files, validation_files
-from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError
 from cosmos_ray.media import opened, read_image, read_video
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.batch import Example, Messages, as_turns, text_of
 from cosmos_ray.storage import Place, locate
+from cosmos_ray.storage.text import read_text
 from cosmos_ray.tuning.prompts.settings import SPLITS, PromptSettings
 
 

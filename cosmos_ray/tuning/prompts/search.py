@@ -9,12 +9,12 @@ from typing import Any
 import gepa
 from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
-from cosmos_ray.data.text import read_text
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.endpoint import Unacceptable
 from cosmos_ray.protocols.batch import as_turns
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.storage import locate
+from cosmos_ray.storage.text import read_text
 from cosmos_ray.tuning.prompts.examiner import Examiner
 from cosmos_ray.tuning.prompts.replies import Replies
 from cosmos_ray.tuning.prompts.rows import Question, parts_of

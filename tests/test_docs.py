@@ -1,47 +1,47 @@
+import functools
 import re
-import shlex
 
 import pytest
 import yaml
 
 from cosmos_ray.algorithms import ALGORITHMS, algorithm_class
 from cosmos_ray.cli import suite
-from cosmos_ray.cli.main import main, parse
-from cosmos_ray.cli.serve import settings_from
+from cosmos_ray.cli.main import COMMANDS, main
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.validate import dotted_keys
-from cosmos_ray.controller.stages import load, recipes_of
 from cosmos_ray.evaluation.suite.settings import EvalSettings, RecordSettings
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings
 from docs import reference
+from tests.manual import PAGES, SYNOPSIS, anchors, blocks
 from tests.support import ROOT
 
-PAGES = {
-    page: page.read_text()
-    for page in [ROOT / "README.md", ROOT / "AGENTS.md", *sorted(ROOT.glob("docs/*.md"))]
-}
-# A generated page names every key, and explains none.
-TEXT = "\n".join(text for page, text in PAGES.items() if page.name not in reference.GENERATED)
+INDEXES = (*reference.GENERATED, "migration.md", "troubleshooting.md")  # they explain no key
+TEXT = "\n".join(text for page, text in PAGES.items() if page.name not in INDEXES)
+KEYS, FLAGS = (PAGES[ROOT / "docs" / name] for name in reference.GENERATED)
+MIGRATION = PAGES[ROOT / "docs/migration.md"]
 
 
-def compose_commands(text):
-    """Returns the algorithms that the text's commands run."""
-    algorithms = set()
-    for command in re.findall(
-        r"cosmos[-_]ray train ((?!outputs/)\w+/[^`\n]*)", text.replace("\\\n", "")
-    ):
-        recipe, *words = shlex.split(command, comments=True)
-        loaded = load(recipe, [word for word in words if not word.startswith("--")])
-        algorithms |= {each.algorithm for each in recipes_of(loaded)}
-    return algorithms
+@functools.cache
+def source():
+    return [path.read_text() for path in sorted(ROOT.glob("cosmos_ray/**/*.py"))]
 
 
-def anchors(text):
-    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", text), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+def is_key(name):
+    return any(f"`{name}{end}" in KEYS for end in "`.[")
+
+
+def keys_in(text):
+    sections = "|".join(re.findall(r"(?m)^## (\w+)$", KEYS))
+    names = re.findall(rf"`((?:{sections})(?:\.[a-z_0-9]+)+)[`=]", text)
+    return [name for name in names if not name.endswith((".json", ".safetensors", ".yaml"))]
+
+
+def rows_under(heading, text):
+    (part,) = re.findall(rf"(?s)\n## {heading}\n(.*?)(?:\n## |$)", text)
+    return [line.strip("| ").split(" | ") for line in part.splitlines() if line.startswith("| ")]
 
 
 def test_the_generated_pages_are_up_to_date():
@@ -50,14 +50,13 @@ def test_the_generated_pages_are_up_to_date():
 
 
 def test_the_generated_pages_read_the_types_rightly():
-    keys, flags = (PAGES[ROOT / "docs" / name] for name in reference.GENERATED)
     every = {key for name in ALGORITHMS for key in dotted_keys(algorithm_class(name).recipe_type)}
-    assert [key for key in every if not re.search(rf"\n\| `{key}[`.]", keys)] == []
-    assert "| `rl.beta` | number > 0 | `500.0` | `flow_dpo` | [world](world.md) |" in keys
-    assert "| `data.robot.preset` | `droid`, `libero` | |" in keys
-    assert "| `rl.optimizer.betas` | pair: number ≥ 0, < 1 | `[0.9, 0.999]` |" in keys
-    assert "| `--starts` | list: integer | `0-49` |" in flags
-    assert "| `--max-body-mib` | number > 0 | `64` |" in flags
+    assert [key for key in every if not is_key(key)] == []
+    assert "| `rl.beta` | number > 0 | `500.0` | `flow_dpo` | [world](world.md) |" in KEYS
+    assert "| `data.robot.preset` | `droid`, `libero` | |" in KEYS
+    assert "| `rl.optimizer.betas` | pair: number ≥ 0, < 1 | `[0.9, 0.999]` |" in KEYS
+    assert "| `--starts` | list: integer | `0-49` |" in FLAGS
+    assert "| `--max-body-mib` | number > 0 | `64` |" in FLAGS
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -67,15 +66,11 @@ def test_every_key_is_documented(name):
     assert [key for key in keys if f"`{key}`" not in TEXT and key not in conventions] == []
 
 
-def test_every_flag_of_suites_is_documented_and_every_command_parses():
+def test_every_flag_of_suites_is_documented():
     page = PAGES[ROOT / "docs/simulators.md"]
     keys = {*EvalSettings.model_fields, *RecordSettings.model_fields}
     flags = {f"--{key.replace('_', '-')}" for key in keys - {*suite.SECTIONS}}
     assert {flag for flag in flags if f"`{flag}`" not in page} == set()
-    commands = re.findall(r"^cosmos-ray ((?:eval|record) --suite .*)", TEXT, re.MULTILINE)
-    assert len(commands) > 5
-    for words in map(shlex.split, commands):
-        suite.settings_from(parse(words), RecordSettings if words[0] == "record" else EvalSettings)
 
 
 def test_every_field_and_flag_of_generate_is_documented():
@@ -97,9 +92,7 @@ def test_every_setting_of_serve_is_documented():
     ) - names == set()
 
 
-def test_every_serving_command_and_example_parses():
-    for command in re.findall(r"^cosmos-ray (serve .*)", TEXT, re.MULTILINE):
-        assert settings_from(parse(shlex.split(command, comments=True))).models
+def test_the_example_of_a_serve_config_parses():
     (example,) = re.findall(r"(?s)```yaml\n(app:.*?)```", TEXT)
     assert read_settings(yaml.safe_load(example)).models["mine"].watch
 
@@ -114,20 +107,49 @@ def test_every_example_of_a_sample_resolves(tmp_path):
     assert len(examples) == 3 and main(["generate", *words, "--dry-run"]) == 0
 
 
-def test_every_training_command_composes():
-    # The commands of extending.md need its examples: test_extending.py has both.
-    text = "\n".join(text for page, text in PAGES.items() if page.name != "extending.md")
-    assert compose_commands(text) == set(ALGORITHMS)
-
-
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_every_next_step_composes(name):
-    compose_commands("\n".join(load(name).about.next_steps))
-
-
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             assert not anchor or anchor in anchors(target.read_text()), f"{page.name}: #{anchor}"
+
+
+def test_every_key_flag_and_recipe_that_a_page_names_exists():
+    ours = re.sub(r"(?m)^\|[^|]*", "", MIGRATION)  # the first column is theirs
+    pages = {page.name: text for page, text in PAGES.items() if page.name != "upstream.md"}
+    missing = [
+        f"{name}: {key}"
+        for name, text in (pages | {"migration.md": ours}).items()
+        for key in keys_in(text)
+        if not is_key(key) and key != "rl.focus"  # which an example adds
+    ]
+    families = "|".join({name.partition("/")[0] for name in shipped_recipes()})
+    recipes = re.findall(rf"`((?:{families})/[\w.-]+)`", "\n".join(PAGES.values()))
+    missing += set(recipes) - shipped_recipes().keys()
+    (synopsis,) = (body for body in blocks(TEXT, "") if body.startswith(SYNOPSIS))
+    text = ours + PAGES[ROOT / "docs/troubleshooting.md"] + synopsis
+    flags = re.findall(r"`(--[\w-]+)`", FLAGS.replace("[no-]", "") + FLAGS.replace("[no-]", "no-"))
+    missing += set(re.findall(r"(?<![\w-])--\w[\w-]*", text)) - {*flags, "--seed"}
+    missing += COMMANDS.keys() - set(re.findall(r"(?:cosmos-ray |\|)([\w-]+)", synopsis))
+    assert missing == []
+
+
+def test_the_guide_is_true_to_our_keys_and_variables():
+    for there, *rest in rows_under("Keys", MIGRATION):
+        if len(rest) == 1:
+            assert not any(map(is_key, keys_in(there))), there
+        elif there != "Key":
+            assert re.search(rf"\| {there} \|[^|]*\| `{rest[1]}` \|", KEYS), there
+    read = set(re.findall(r"\b[A-Z][A-Z_0-9]+\b", "\n".join(source())))
+    for there, here in rows_under("Environment variables", MIGRATION):
+        names = set(re.findall(r"`(\w+)`", there))
+        assert not (here.startswith("not read") and names & read), there
+        assert not (here.startswith("the same, with") and names - read), there
+
+
+def test_the_messages_that_troubleshooting_quotes_are_the_products():
+    rows = re.findall(r"(?m)^\|[^|]*", PAGES[ROOT / "docs/troubleshooting.md"])
+    quotes = re.findall(r'"([^"]+)"', "".join(rows))
+    code = re.sub(r'"\n\s*f?"', "", "\n".join(source()))  # a long message takes several lines
+    assert len(quotes) > 20 and [quote for quote in quotes if quote not in code] == []

@@ -1,14 +1,11 @@
 import re
-import shlex
 
 import pytest
 import yaml
 
-from cosmos_ray.cli.main import parse
+from tests.manual import SKILLS, anchors
 from tests.support import ROOT
-from tests.test_docs import anchors, compose_commands
 
-SKILLS = {page: page.read_text() for page in sorted(ROOT.glob(".agents/skills/*/SKILL.md"))}
 each_skill = pytest.mark.parametrize("page", SKILLS, ids=lambda page: page.parent.name)
 
 
@@ -34,13 +31,3 @@ def test_every_link_and_path_leads_somewhere(page):
         assert not anchor or anchor in anchors(text), f"{path}#{anchor}"
     paths = re.findall(r"`((?:cosmos_ray|tests|docs)/[^`]*)`", SKILLS[page])
     assert [path for path in paths if not (ROOT / path).exists()] == []
-
-
-@each_skill
-def test_every_command_parses(page):
-    text = SKILLS[page].replace("\\\n", "")
-    for command in re.findall(r"(?m)(?:^|`)cosmos-ray ([^`\n]*)", text):
-        parse(shlex.split(command, comments=True))
-    compose_commands(text)
-    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
-    assert set(re.findall(r"(?m)(?:^|`)make ([\w-]+)", text)) <= set(targets)

@@ -46,7 +46,7 @@ _FAMILY_PAGES = {
 _SHARED_PAGES = ("configuration", "data", "tuning", "rewards", "scaling", "async")
 # Keys and flags' places whose default comes from elsewhere than their type.
 _FILLED_IN = ("job.name", "job.output_dir", "entry.policy.", "play.policy.")
-_FILLED_IN += ("play.simulator.workers", "play.simulator.lanes")
+_FILLED_IN += ("play.simulator.workers", "play.simulator.lanes", "sample.name")
 # The settings that a flag sets, by the start of its `dest`.
 _BEHIND_FLAGS: list[tuple[str, type[BaseModel]]] = [
     ("setting.", GenerateSettings),
@@ -181,7 +181,10 @@ def _flags_and_fields() -> Iterator[str]:
         "Each is also a flag of `generate` and `eval`. [samples.md](samples.md) has their "
         "meanings, and the defaults\nthat a mode or a checkpoint puts in the place of these."
     )
-    rows = [(f"`{key}`", _type(field), _default(field)) for key, field in fields_of(Sample)]
+    rows = [
+        (f"`{key}`", _type(field), _default(field, f"sample.{key}"))
+        for key, field in fields_of(Sample)
+    ]
     yield _table(["Field", "Type", "Default"], rows)
 
 

@@ -84,7 +84,7 @@ NAMES = {
     "clip_pairs": "data/pairs",
     "their_clips": "data/bridge",
     "video_questions": "data/motion data/shuffled data/videophy2 videophy2_val",
-    "libero_episodes": "data/bowl data/libero_bowl data/libero_10 data/episodes",
+    "libero_episodes": "data/bowl data/libero_bowl data/libero_10 data/libero_goal data/episodes",
     "droid_episodes": "data/droid",
     "arm_episodes": "data/my_arm",
     "slider_episodes": "data/slider",

@@ -1,5 +1,6 @@
 import functools
 import re
+import tomllib
 
 import pytest
 import yaml
@@ -105,6 +106,15 @@ def test_every_example_of_a_sample_resolves(tmp_path):
     (tmp_path / "all.json").write_text(f"[{','.join(examples)}]")
     words = ["-i", f"{tmp_path}/all.json", "-o", "out", "--checkpoint-path", "Cosmos3-Nano"]
     assert len(examples) == 3 and main(["generate", *words, "--dry-run"]) == 0
+
+
+def test_the_readme_leads_to_every_page_and_names_every_extra():
+    readme = PAGES[ROOT / "README.md"]
+    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert {extra for extra in extras if f"`{extra}`" not in readme} == {"bench", "dev"}
 
 
 def test_every_link_leads_somewhere():

@@ -60,7 +60,7 @@ class Reel:
             yield self._picture
             return
         with media.opened(self._part, self._origin) as file:
-            yield from video.upright(media.frames_at(file, self._stamps, indices))
+            yield from media.frames_at(file, self._stamps, indices)
 
     def sound(self, start: float, rate: int, channels: int, samples: int) -> np.ndarray:
         """float32 [channels, samples] from that second on, and zero where the file has none."""

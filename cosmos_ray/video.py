@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -18,9 +18,6 @@ from cosmos_ray import media
 
 MAX_DECODED_BYTES = 2**34  # of the frames kept, as RGB: 6,213 frames of 1280 x 720
 _BT709, _LIMITED_RANGE = 1, 1  # in FFmpeg's numbering
-# Without these, FFmpeg's quick conversions shift colours by a few levels.
-_FLAGS = av.video.reformatter.Interpolation
-_EXACT = _FLAGS.BILINEAR | _FLAGS.ACCURATE_RND | _FLAGS.FULL_CHR_H_INT
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ def read_frames(path: str, origin: str, limit: int | None = None, last: bool = F
             with media.container(file) as video:
                 stream = media.picture_stream(video)
                 frames = itertools.islice(_decoded(video, stream), None if last else limit)
-                return Footage(_stacked(frames, limit), media.frame_rate(stream))
+                return Footage(_stacked(frames, stream, limit), media.frame_rate(stream))
     return Footage(np.array(media.read_image({"type": "image", "path": path}, origin))[None], None)
 
 
@@ -56,7 +53,8 @@ def measure(data: bytes, origin: str) -> tuple[int, int]:
         with media.container(file) as video:
             stream = media.picture_stream(video)
             frames = sum(packet.size > 0 for packet in video.demux(stream))
-            return stream.codec_context.width * stream.codec_context.height, frames
+            width = round(stream.codec_context.width * max(media.pixel_shape(stream), 1))
+            return width * stream.codec_context.height, frames
 
 
 def read_sound(path: str, origin: str, rate: int, channels: int, samples: int) -> np.ndarray:
@@ -129,21 +127,13 @@ def require_whole(video: Any, stream: Any) -> None:
         raise ValueError("it is cut short. Copy it again")
 
 
-def upright(frames: Iterable[Any]) -> Iterator[np.ndarray]:
-    """Decoded frames as bytes [H, W, 3], each at its own size."""
-    convert = av.video.reformatter.VideoReformatter().reformat
-    for frame in frames:
-        rgb = convert(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
-        yield np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90)))
-
-
-def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
-    """Only the frames that stay are converted, all to the size of the first."""
+def _stacked(frames: Iterator[Any], stream: Any, limit: int | None) -> np.ndarray:
+    """Only the frames that stay are converted."""
     kept: deque[Any] = deque(maxlen=limit)
-    largest = 0
+    largest, stretch = 0, media.pixel_shape(stream)
     for frame in frames:
         kept.append(frame)
-        largest = max(largest, frame.width * frame.height * 3)
+        largest = max(largest, frame.width * stretch * frame.height * 3)
         if len(kept) * largest > MAX_DECODED_BYTES:
             raise ValueError(
                 f"{len(kept)} frames of {frame.width} x {frame.height} are over "
@@ -151,13 +141,11 @@ def _stacked(frames: Iterator[Any], limit: int | None) -> np.ndarray:
             )
     if not kept:
         raise ValueError("it has no frames")
-    width, height, turns = kept[0].width, kept[0].height, round(kept[0].rotation / 90)
-    sides = (width, height) if turns % 2 else (height, width)
-    stack = np.empty((len(kept), *sides, 3), np.uint8)
-    convert = av.video.reformatter.VideoReformatter().reformat
-    for place in stack:
-        rgb = convert(kept.popleft(), width, height, "rgb24", interpolation=_EXACT)
-        place[:] = np.rot90(rgb.to_ndarray(), turns)
+    count = len(kept)
+    pictures = media.shown((kept.popleft() for _ in range(count)), stream)
+    stack = np.empty((count, *(first := next(pictures)).shape), np.uint8)
+    for place, picture in zip(stack, itertools.chain([first], pictures), strict=True):
+        place[:] = picture
     return stack
 
 
@@ -185,7 +173,7 @@ def _picture_packets(stream: Any, frames: np.ndarray) -> Iterator[Any]:
             format="yuv420p",
             dst_colorspace="ITU709",
             dst_color_range="MPEG",
-            interpolation=_EXACT,
+            interpolation=media.EXACT,
         )
         frame.pts = index
         yield from stream.encode(frame)

@@ -33,7 +33,8 @@ class Extent(NamedTuple):
             with media.container(file) as source:
                 stream = media.picture_stream(source)
                 codec = stream.codec_context
-                sides = sorted([codec.width, codec.height], reverse=True)
+                width = round(codec.width * media.pixel_shape(stream))
+                sides = sorted([width, codec.height], reverse=True)
                 if not sides[1]:
                     raise ValueError("it has no size")
                 frames = stream.frames or len(media.frame_times(source, stream))

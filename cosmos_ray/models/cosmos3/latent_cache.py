@@ -16,7 +16,7 @@ from cosmos_ray.models.source import sampled_digest
 from cosmos_ray.protocols.flow import Recording
 from cosmos_ray.storage import locate
 
-VERSION = 1  # to be raised when the same file and settings would give other latents
+VERSION = 2  # to be raised when the same file and settings would give other latents
 _KEY = "data.latent_cache"
 
 

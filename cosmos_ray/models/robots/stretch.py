@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from cosmos_ray import media, video
+from cosmos_ray import media
 
 _PICTURES_AT_ONCE = 16
 
@@ -59,7 +59,9 @@ def one_task(tasks: str, rng: random.Random) -> str:
 
 def _filmed(camera: dict[str, Any], frames: range, origin: str) -> Iterator[np.ndarray]:
     with media.opened(camera | {"type": "video"}, origin) as file, media.container(file) as source:
-        yield from video.upright(_sought(source, camera, frames))
+        stream = media.picture_stream(source)
+        # A robot will send pictures of the size that the data set declares.
+        yield from media.shown(_sought(source, camera, frames), stream, stretch=False)
 
 
 def _sought(source: Any, camera: dict[str, Any], frames: range) -> Iterator[Any]:

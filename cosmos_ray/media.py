@@ -67,11 +67,9 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """Phones save Display P3, and editors Adobe RGB or CMYK. Viewers ignore a broken profile."""
     if profile and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError, OSError):
-            own, srgb = (
-                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-                ImageCms.createProfile("sRGB"),
-            )
+            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if not ImageCms.getProfileDescription(own).startswith("sRGB"):
+                srgb = ImageCms.createProfile("sRGB")
                 mode = "RGB" if image.mode == "CMYK" else image.mode
                 return ImageCms.profileToProfile(image, own, srgb, outputMode=mode) or image
     return image
@@ -85,7 +83,8 @@ def read_video(part: dict[str, Any], origin: str, fps: float, max_frames: int) -
             times, rate = frame_times(video, stream), frame_rate(stream)
         count = min(max(int(len(times) / rate * fps), MIN_FRAMES), max_frames, len(times))
         indices = np.linspace(0, len(times) - 1, max(count, 2)).round().astype(int).tolist()
-        frames = [Image.fromarray(frame) for frame in frames_at(file, times, indices)]
+        # By the quick conversion, so that a reasoner gets the pixels that Transformers gives it.
+        frames = list(map(Image.fromarray, frames_at(file, times, indices, exact=False)))
         return Clip(frames, indices, len(times), rate)
 
 
@@ -100,10 +99,12 @@ def frame_times(video: Any, stream: Any) -> list[int]:
     return times
 
 
-def frames_at(file: IO[bytes], times: list[int], indices: Sequence[int]) -> Iterator[np.ndarray]:
+def frames_at(
+    file: IO[bytes], times: list[int], indices: Sequence[int], exact: bool = True
+) -> Iterator[np.ndarray]:
     file.seek(0)
     with container(file) as video:
-        yield from shown(_sought(video, times, indices), picture_stream(video))
+        yield from shown(_sought(video, times, indices), picture_stream(video), exact=exact)
 
 
 def _sought(video: Any, times: list[int], indices: Sequence[int]) -> Iterator[Any]:
@@ -122,7 +123,9 @@ def _sought(video: Any, times: list[int], indices: Sequence[int]) -> Iterator[An
         yield frame
 
 
-def shown(frames: Iterable[Any], stream: Any, stretch: bool = True) -> Iterator[np.ndarray]:
+def shown(
+    frames: Iterable[Any], stream: Any, stretch: bool = True, exact: bool = True
+) -> Iterator[np.ndarray]:
     """Decoded frames as bytes [H, W, 3]: upright, in ordinary colours, at the first one's size."""
     convert, size = av.video.reformatter.VideoReformatter().reformat, None
     for frame in frames:
@@ -130,8 +133,10 @@ def shown(frames: Iterable[Any], stream: Any, stretch: bool = True) -> Iterator[
             size = round(frame.width * (pixel_shape(stream) if stretch else 1)), frame.height
             turns, mirrored = _orientation(frame)
             curve = stream.codec_context.color_trc
-        rgb = convert(frame, *size, "rgb24", interpolation=EXACT).to_ndarray()
-        if curve in (_PQ, _HLG):
+            is_hdr = curve in (_PQ, _HLG)
+        flags = EXACT if exact or is_hdr else None
+        rgb = convert(frame, *size, "rgb24", interpolation=flags).to_ndarray()
+        if is_hdr:
             rgb = np.array(Image.fromarray(rgb).filter(_tone_map(curve)))
         yield np.ascontiguousarray(np.rot90(rgb[::-1] if mirrored else rgb, turns))
 
@@ -179,10 +184,14 @@ def picture_stream(video: Any) -> Any:
     stream = video.streams.video[0]
     if stream.codec_context is None:
         raise ValueError("FFmpeg has no decoder for it. Convert it to H.264")
-    _check_size(
-        round(stream.codec_context.width * max(pixel_shape(stream), 1)), stream.codec_context.height
-    )
+    _check_size(*largest_size(stream))
     return stream
+
+
+def largest_size(stream: Any) -> tuple[int, int]:
+    """Of a frame as it is stored and as it is shown."""
+    codec = stream.codec_context
+    return round(codec.width * max(pixel_shape(stream), 1)), codec.height
 
 
 def frame_rate(stream: Any) -> float:

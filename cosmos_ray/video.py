@@ -53,8 +53,7 @@ def measure(data: bytes, origin: str) -> tuple[int, int]:
         with media.container(file) as video:
             stream = media.picture_stream(video)
             frames = sum(packet.size > 0 for packet in video.demux(stream))
-            width = round(stream.codec_context.width * max(media.pixel_shape(stream), 1))
-            return width * stream.codec_context.height, frames
+            return math.prod(media.largest_size(stream)), frames
 
 
 def read_sound(path: str, origin: str, rate: int, channels: int, samples: int) -> np.ndarray:

@@ -31,7 +31,7 @@ def first_frame(path):
     part = {"type": "video", "path": str(path)}
     frame = read_frames(str(path), "here").frames[0]
     np.testing.assert_array_equal(frame, next(Reel(part, "here").frames([0])))
-    np.testing.assert_array_equal(frame, read_video(part, "here", 2, 4).frames[0])
+    np.testing.assert_allclose(frame.astype(int), read_video(part, "here", 2, 4).frames[0], atol=3)
     return frame
 
 

@@ -2,6 +2,9 @@
 
 import argparse
 import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from cosmos_ray.errors import UserError
@@ -65,12 +68,21 @@ def run(arguments: argparse.Namespace) -> int:
                     lines and each is not recipe
                 ) + lines:
                     console.say(line)
-            if recipe.about.next_steps:
-                console.say("\nTry next:")
-            for advice in recipe.about.next_steps:
-                console.say("  " + advice.replace("RUN", str(result.output_dir)))
+            if advice := _advice(recipe.about.next_steps, result.output_dir, arguments):
+                console.say("\n  ".join(["\nTry next:", *advice]))
     # Ray takes 0 for success, and KubeRay would not submit such a job again.
     return UNFINISHED if in_ray_job() and not result.finished else 0
+
+
+def _advice(steps: Sequence[str], folder: Place, arguments: argparse.Namespace) -> list[str]:
+    """A variation of the recipe as shipped would drop the user's own overrides, and is left out."""
+    if isinstance(folder, Path) and folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())
+    return [
+        step.replace("RUN", shlex.quote(str(folder)))
+        for step in steps
+        if not (arguments.overrides and f" train {arguments.recipe} " in step)
+    ]
 
 
 def _before_and_after(folder: Place, metric: str) -> list[str]:

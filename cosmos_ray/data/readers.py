@@ -53,7 +53,8 @@ def _read_by_plugin(path: Place, settings: DataSettings) -> Records:
             number += 1
     except (Exception, SystemExit) as error:
         raise UserError(
-            f"{path}, row {number}: data.reader failed: {describe_failure(error)}"
+            f"{path}, row {number}: data.reader failed: {describe_failure(error)}. If "
+            f"{settings.reader} is not meant for this file, set data.reader=null."
         ) from error
 
 

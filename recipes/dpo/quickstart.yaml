@@ -7,6 +7,7 @@ about:
   purpose: Teach SmolLM2-135M-Instruct to prefer an order's true JSON to one with a wrong detail.
   hardware: 2 CPU cores, or any one GPU
   next_steps:
+    - "Chat with it:        cosmos-ray serve --checkpoint-path RUN"
     - "Use your own pairs:  cosmos-ray train dpo/quickstart data.path=pairs.jsonl data.chosen_column=chosen job.name=mine"
 
 algorithm: dpo

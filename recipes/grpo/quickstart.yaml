@@ -9,6 +9,7 @@ about:
   hardware: 2 CPU cores, or any one GPU
   next_steps:
     - "Read what it wrote:  RUN/samples.jsonl"
+    - "Chat with it:        cosmos-ray serve --checkpoint-path RUN"
     - "Train it for longer: cosmos-ray train grpo/quickstart rl.max_steps=60"
     - "Try a variant:       cosmos-ray train grpo/quickstart variant=dr_grpo job.name=dr_grpo"
     - "Use your own task:   cosmos-ray train grpo/quickstart data.path=rows.jsonl rl.reward=my.py:score job.name=mine"

@@ -3,6 +3,7 @@ about:
   purpose: By a judge of pixels, the model of sft/world_quickstart learns to draw large, clean, centred shapes.
   hardware: 2 CPU cores, or any one GPU
   next_steps:
+    - "Make a picture:       cosmos-ray serve --checkpoint-path RUN"
     - "Use your own reward:  cosmos-ray train nft/quickstart rl.reward=my.py:score job.name=mine"
 
 algorithm: nft

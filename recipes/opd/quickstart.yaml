@@ -9,6 +9,7 @@ about:
   hardware: 2 CPU cores, or any one GPU
   next_steps:
     - "Read what it wrote:  RUN/samples.jsonl"
+    - "Chat with it:        cosmos-ray serve --checkpoint-path RUN"
     - "Try forward KL:      cosmos-ray train opd/quickstart rl.jsd_beta=0 job.name=forward_kl"
 
 algorithm: opd

@@ -9,6 +9,7 @@ about:
   hardware: 2 CPU cores, or any one GPU
   next_steps:
     - "Read what it wrote:  RUN/samples.jsonl"
+    - "Chat with it:        cosmos-ray serve --checkpoint-path RUN"
     - "Use your own task:   cosmos-ray train ppo/quickstart data.path=rows.jsonl rl.reward=my.py:score job.name=mine"
 
 algorithm: ppo

@@ -6,6 +6,7 @@ about:
     - "Its data: cosmos-ray record --suite libero_spatial --tasks 0 --starts 25-49 --scripted --image-height 64 -o data/libero_bowl"
   next_steps:
     - "Try it on new starts:   cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o outputs/bowl"
+    - "Serve it:               cosmos-ray serve --checkpoint-path RUN"
     - "Improve it by practice: cosmos-ray train ppo/libero_small model.path=RUN"
 
 algorithm: policy_sft

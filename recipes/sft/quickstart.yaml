@@ -7,6 +7,7 @@ about:
   purpose: Teach SmolLM2-135M-Instruct to turn an order into JSON.
   hardware: 2 CPU cores, or any one GPU
   next_steps:
+    - "Chat with it:        cosmos-ray serve --checkpoint-path RUN"
     - "Use your own chats:  cosmos-ray train sft/quickstart data.path=chats.jsonl job.name=mine"
     - "Train an adapter:    cosmos-ray train sft/quickstart rl.adapters.rank=16 rl.optimizer.lr=1e-3 job.name=lora"
     - "Go on with DPO:      cosmos-ray train dpo/quickstart model.path=RUN job.name=after_sft"

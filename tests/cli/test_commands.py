@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from cosmos_ray.cli import train as train_command
-from cosmos_ray.cli.main import main
+from cosmos_ray.cli.main import main, parse
 from cosmos_ray.config.catalog import shipped_recipes
 from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.controller.stages import load, recipes_of
@@ -94,6 +95,15 @@ def test_answers_before_and_after_are_shown_as_plain_text(recipe, tmp_path):
     )
     assert "after 3 steps" in lines[0] and lines[1].strip() == "1+ [2J 1="
     assert [line.split()[0] for line in lines[2:]] == ["before", "after"]
+
+
+def test_advice_can_be_pasted_and_never_drops_the_users_overrides(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = ["cosmos-ray train grpo/quickstart rl.max_steps=60", "cosmos-ray export RUN -o out"]
+    advice = partial(train_command._advice, steps, tmp_path / "my runs/a")
+    export = "cosmos-ray export 'my runs/a' -o out"
+    assert advice(parse(["train", "grpo/quickstart"])) == [steps[0], export]
+    assert advice(parse(["train", "grpo/quickstart", "data.path=rows.jsonl"])) == [export]
 
 
 def test_doctor_fails_only_for_what_would_stop_a_run(capsys, monkeypatch):

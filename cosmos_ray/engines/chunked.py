@@ -1,7 +1,7 @@
 """A video as one job for the sampler, or as one for each chunk if the model is causal."""
 
 from collections.abc import Generator
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,28 +16,25 @@ from cosmos_ray.protocols.flow import FlowRow
 
 class Sampled(NamedTuple):
     latents: list[Tensor]  # by track
-    last_input: Tensor  # the first track, as the last step found it
+    trail: list[Tensor]  # the state that each step began at, if the job keeps them
 
 
 def sampled(whole: FlowJob, chunking: Chunking | None) -> Generator[FlowJob, list[Tensor], Sampled]:
     """Each guidance branch has a history of its own, of the same latents."""
     if chunking is None:
         latents = yield whole
-        return Sampled(latents, _last_input(whole))
+        return Sampled(latents, whole.trail or [])
     guides = whole.active_guides
     chains = [Chain(row, chunking) for row in (whole.row, *(guide.row for guide in guides))]
-    pieces, inputs, finished = [], [], tuple[FlowRow, ...]()
+    pieces, trails, finished = [], [], tuple[FlowRow, ...]()
     for at, span in enumerate(spans := chains[0].spans):
         row, *others = rows = [chain.chunk(span) for chain in chains]
         own = tuple(replace(guide, row=each) for guide, each in zip(guides, others, strict=True))
         job = replace(whole, row=row, schedule=deepcopy(whole.schedule), guides=own)
-        job = replace(job, finished=finished, place=(at, len(spans)))
+        job = replace(job, finished=finished, place=(at, len(spans)), trail=copy(whole.trail))
         (piece,) = yield job
         finished = tuple(chain.finish(row, piece) for chain, row in zip(chains, rows, strict=True))
         pieces.append(piece)
-        inputs.append(_last_input(job))
-    return Sampled([torch.cat(pieces, dim=1)], torch.cat(inputs, dim=1))
-
-
-def _last_input(job: FlowJob) -> Tensor:
-    return job.row.split(job.schedule.last_input)[0]
+        trails.append([state.view(piece.shape) for state in job.trail or ()])
+    trail = [torch.cat(step, dim=1).flatten() for step in zip(*trails, strict=True)]
+    return Sampled([torch.cat(pieces, dim=1)], trail)

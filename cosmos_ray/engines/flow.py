@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cosmos_ray.engines.step_cache import Caching, StepCache
-from cosmos_ray.models.flow_schedule import Schedule
 from cosmos_ray.protocols.flow import FlowModel, FlowRow, flat
+from cosmos_ray.protocols.schedule import Schedule
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ class FlowJob:
     caching: Caching | None = None
     finished: tuple[FlowRow, ...] = ()  # chunks that its rows see, and the model has yet to read
     place: tuple[int, int] = (0, 1)  # which of its video's chunks it is, and of how many
+    start: Tensor | None = None  # its first state, where that is not drawn from `noise`
+    trail: list[Tensor] | None = None  # to be given the state that each step begins at
 
     @property
     def active_guides(self) -> list[Guide]:
@@ -100,7 +102,8 @@ class _Path:
     def __init__(self, job: FlowJob) -> None:
         self.job, tracks = job, job.row.tracks
         self._free, self._clean = flat([t.free() for t in tracks]), flat([t.clean for t in tracks])
-        self.x = torch.where(self._free, flat([t.noise(job.noise) for t in tracks]), self._clean)
+        start = flat([t.noise(job.noise) for t in tracks]) if job.start is None else job.start
+        self.x = torch.where(self._free, start, self._clean)
         self.cache = None
         if job.caching and tracks[0].kind == "vision" and any(tracks[0].noisy):
             self.cache = StepCache(job.caching, len(job.schedule.timesteps))
@@ -129,5 +132,7 @@ class _Path:
             velocity = velocities[guide.row] + guide.scale * (velocity - velocities[guide.row])
         if self.job.normalize and self._guides:
             velocity = velocity * (plain.norm() / (velocity.norm() + 1e-8)).clamp(max=1)
+        if self.job.trail is not None:
+            self.job.trail.append(self.x)
         moved = self.job.schedule.step(step, velocity, self.x, self.job.noise)
         self.x = torch.where(self._free, moved, self._clean)

@@ -77,7 +77,7 @@ class FlowRolloutWorker(Follower):
         self, fields: Fields, order: FlowOrder, seed: int
     ) -> Generator[FlowJob, list[Tensor], Fields]:
         job = self._job(fields, order, seed)
-        latents, last_input = yield from sampled(job, self._card.chunking)
+        latents, trail = yield from sampled(job, self._card.chunking)
         if not all(each.isfinite().all() for each in latents):
             raise RunError("The model sampled NaN or infinity. Lower rl.optimizer.lr.")
         pairs = zip(fields["recordings"], latents, strict=True)
@@ -85,7 +85,7 @@ class FlowRolloutWorker(Follower):
         if order.decoded:
             more = {"frames": as_frames(self._codec.decode(latents[0])), "fps": made[0].fps}
         else:
-            state, level = last_input.flatten().cpu().numpy(), job.schedule.sigmas[-2]
+            state, level = trail[-1].cpu().numpy(), job.schedule.sigmas[-2]
             more = {"last_input": state, "last_level": level}
         return fields | {"recordings": made} | more
 
@@ -105,7 +105,8 @@ class FlowRolloutWorker(Follower):
             native = bool(card.pipeline.get("use_native_flow_schedule")) and not controls
             schedule = flow_schedule.unipc(card.scheduler, sampling.num_steps, shift, native)
         guide = Guide(replace(row, text=fields["no_text"]), sampling.guidance)
-        return FlowJob(row, schedule, torch.Generator().manual_seed(seed), (guide,))
+        noise = torch.Generator().manual_seed(seed)
+        return FlowJob(row, schedule, noise, (guide,), trail=None if order.decoded else [])
 
 
 def _transcript(fields: Fields) -> Transcript:

@@ -73,7 +73,7 @@ def test_a_flow_goes_on_from_its_noisy_step_which_a_trainer_scores_alike(cosmos3
     for decision, own in zip(decisions, fields, strict=True):
         x, left = torch.tensor(own["next"])[None], float(own["levels"][2])
         if left:  # one plain step remains
-            time = torch.tensor(family.solver(1).times[1:])
+            time = torch.tensor([family.schedule(1).timesteps[1] / 1000])
             x = x - left * family.velocity(x, time, family.condition(stacked([own["inputs"]], CPU)))
         np.testing.assert_allclose(decision.actions, family.actions(x)[0], atol=1e-4)
     retaken = model(MicroBatch([], fields[::-2], CPU), Retake(0.5))

@@ -307,7 +307,7 @@ def test_every_number_of_steps_hits_the_librarys_buckets(groot):
     family = empty_policy(groot, rules_of(groot))
     for steps in range(1, 1001):
         family.rules = family.rules.model_copy(update={"num_steps": steps})
-        buckets = family._buckets(torch.tensor(family.solver(1).times))
+        buckets = family._buckets(torch.tensor([t / 1000 for t in family.schedule(1).timesteps]))
         assert buckets.tolist() == [int(step / steps * 1000) for step in range(steps)]
 
 

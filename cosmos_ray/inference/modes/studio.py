@@ -43,7 +43,7 @@ class Studio:
         asked = self.parts.card.pipeline.get("use_native_flow_schedule")
         return bool(asked) and not sample.hints and self.options.sampler == "unipc"
 
-    def schedule(self, sample: Sample) -> flow_schedule.Schedule:
+    def schedule(self, sample: Sample) -> flow_schedule.Solver:
         card, steps = self.parts.card, sample.num_steps
         if card.sigmas:
             return flow_schedule.distilled(card.scheduler, card.sigmas)

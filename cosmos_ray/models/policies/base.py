@@ -11,22 +11,9 @@ from torch import Tensor, nn
 
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.protocols.policy import Observation
+from cosmos_ray.protocols.schedule import Schedule
 
 Inputs = dict[str, np.ndarray]
-
-
-class Euler:
-    """Even steps from noise to data. It remembers nothing."""
-
-    def __init__(self, steps: int) -> None:
-        self.levels = [1 - step / steps for step in range(steps + 1)]  # of noise, with the last 0
-        self.times = self.levels[:-1]  # as the model is told them
-
-    def step(self, index: int, velocity: Tensor, x: Tensor) -> Tensor:
-        return x + (self.levels[index + 1] - self.levels[index]) * velocity
-
-    def restart(self, rows: Sequence[int]) -> None:
-        """These rows have been moved to somewhere else than the last step led."""
 
 
 class FlowPolicy:
@@ -103,5 +90,7 @@ class FlowPolicy:
         """Of each row, from that of each value. Only the actions that reach the robot count."""
         return self.actions(densities)[:, : self.rules.executed].sum((1, 2))
 
-    def solver(self, rows: int) -> Euler:
-        return Euler(self.rules.num_steps)
+    def schedule(self, rows: int) -> Schedule:
+        """For so many rows, end to end."""
+        steps = self.rules.num_steps
+        return Schedule([1 - step / steps for step in range(steps + 1)])

@@ -24,10 +24,11 @@ from cosmos_ray.models.cosmos3.library import empty_generator
 from cosmos_ray.models.cosmos3.model import Condition
 from cosmos_ray.models.cosmos3.packed import PackedFlow
 from cosmos_ray.models.cosmos3.parts import Parts, tokenizer_of
-from cosmos_ray.models.policies.base import Euler, FlowPolicy, Inputs
+from cosmos_ray.models.policies.base import FlowPolicy, Inputs
 from cosmos_ray.models.robots.cameras import joined
 from cosmos_ray.protocols.flow import FlowRow, Track, flat
 from cosmos_ray.protocols.policy import Observation
+from cosmos_ray.protocols.schedule import Schedule
 
 _POOLED = 4  # the value head sees the view's latents in so many rows and columns
 
@@ -39,18 +40,17 @@ class _Scenes:
     features: Tensor
 
 
-class _UniPC(Euler):
+class _UniPC(Schedule):
     """A solver for each row, since each remembers its steps."""
 
-    def __init__(self, new: "partial[flow_schedule.Schedule]", rows: int) -> None:
+    def __init__(self, new: "partial[flow_schedule.Solver]", rows: int) -> None:
         self._new, self._rows, self._next = new, [new() for _ in range(rows)], 0
-        self.levels = self._rows[0].sigmas
-        self.times = [timestep / 1000 for timestep in self._rows[0].timesteps]
+        super().__init__(self._rows[0].sigmas, self._rows[0].timesteps)
 
-    def step(self, index: int, velocity: Tensor, x: Tensor) -> Tensor:
-        self._next, unused = index + 1, torch.Generator()
-        each = zip(self._rows, velocity, x, strict=True)
-        return torch.stack([own.step(index, v, state, unused) for own, v, state in each])
+    def step(self, index: int, velocity: Tensor, x: Tensor, noise: torch.Generator) -> Tensor:
+        self._next, count = index + 1, len(self._rows)
+        each = zip(self._rows, velocity.chunk(count), x.chunk(count), strict=True)
+        return torch.cat([own.step(index, v, state, noise) for own, v, state in each])
 
     def restart(self, rows: Sequence[int]) -> None:
         """Or its corrector would take the move back."""
@@ -145,7 +145,7 @@ class Cosmos3Acting(FlowPolicy):
         channels, rows = self.rules.raw_action_dim, self.rules.action_chunk_size
         return x[:, -channels * rows :].unflatten(1, (channels, rows)).transpose(1, 2)
 
-    def solver(self, rows: int) -> Euler:
+    def schedule(self, rows: int) -> Schedule:
         rules, native = self.rules, bool(self._card.pipeline.get("use_native_flow_schedule"))
         new = partial(
             flow_schedule.unipc, self._card.scheduler, rules.num_steps, rules.shift, native

@@ -1,14 +1,23 @@
-"""One file for each algorithm. A recipe's `algorithm` is a name here, or an import path."""
+"""One file for each algorithm. A recipe's `algorithm` is a file's name here, or an import path."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.plugins import load_object
 from cosmos_ray.protocols.algorithm import Algorithm
 
-_CLASSES = {name: name.upper() for name in ("sft", "dpo", "grpo", "ppo", "opd", "nft")}
-_CLASSES |= {"flow_sft": "FlowSFT", "flow_dpo": "FlowDPO"}
-_CLASSES |= {"teacher_forcing": "TeacherForcing", "dcm": "DCM", "dmd": "DMD"}
-_CLASSES |= {"policy_sft": "PolicySFT", "joint_ppo": "JointPPO", "episode_grpo": "EpisodeGRPO"}
-ALGORITHMS = {name: f"{__name__}.{name}:{kind}" for name, kind in _CLASSES.items()}
+
+def _shipped() -> Iterator[tuple[str, str]]:
+    """Each file here whose namesake class has a `recipe_type`. Importing them would load torch."""
+    for file in sorted(Path(__file__).parent.glob("[a-z]*.py")):
+        namesake = rf"(?ims)^class ({file.stem.replace('_', '')})\b.*^    recipe_type\b"
+        if found := re.search(namesake, file.read_text(encoding="utf-8")):
+            yield file.stem, f"{__name__}.{file.stem}:{found[1]}"
+
+
+ALGORITHMS = dict(_shipped())
 
 
 def algorithm_class(name: object) -> type[Algorithm]:

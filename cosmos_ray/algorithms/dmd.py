@@ -1,6 +1,5 @@
 """Self-forcing DMD: move the model's own samples from where a critic finds them to the teacher."""
 
-import random
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -18,15 +17,14 @@ from cosmos_ray.algorithms.distilling import (
 )
 from cosmos_ray.algorithms.flow import RowMean
 from cosmos_ray.algorithms.flow_sft import FlowMatching, LossWeights
-from cosmos_ray.algorithms.noising import Noised, Noising
+from cosmos_ray.algorithms.noising import AtStep, Noised, Noising
 from cosmos_ray.config.base import Section
-from cosmos_ray.config.generator import FlowSampling, GeneratorSource, NoiseSettings
+from cosmos_ray.config.generator import FlowSampling, GeneratorSource
 from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.training import AdapterSettings, OptimizerSettings
 from cosmos_ray.protocols.batch import (
     Batch,
-    Fields,
     Metrics,
     means,
     merge_metrics,
@@ -69,11 +67,6 @@ class DMDRecipe(FewStepRecipe):
     critic: CriticSettings = CriticSettings()
 
 
-class AtLastStep(Noising):
-    def _level(self, fields: Fields, rng: random.Random) -> float:
-        return fields["last_level"]
-
-
 @dataclass(frozen=True)
 class DistributionMatching(RowMean):
     """Takes each chunk's last step again. Reads the teacher's guesses, and `critic_guess`."""
@@ -81,8 +74,7 @@ class DistributionMatching(RowMean):
     guidance: float
 
     def inputs(self, micro: MicroBatch) -> Noised:
-        noised = AtLastStep(NoiseSettings(), seed=0)(micro)
-        return replace(noised, x=micro.tokens("last_input"), frozen_past=True)
+        return replace(AtStep(step=-1)(micro), frozen_past=True)
 
     def loss(self, outputs: tuple[Tensor, Noised], micro: MicroBatch) -> tuple[Tensor, Sums]:
         sample, noised, teacher = (
@@ -144,7 +136,8 @@ class DMD(Distilling):
         return means(sums, len(samples.rows))
 
     def _order(self, count: int, seed: int) -> FlowOrder:
-        return FlowOrder(FlowSampling(), count, seed, decoded=False, cut_short=self.rl.random_exit)
+        short = self.rl.random_exit
+        return FlowOrder(FlowSampling(), count, seed, decoded=False, cut_short=short, retaken=1)
 
     def _noising(self, seed: int) -> Noising:
         return Noising(self.rl.noise, seed, by_group=False)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -116,3 +116,22 @@ class Noising:
             return {known: frames[known]} if known else {}
         (count,) = rng.choices(range(len(self.clean_frames)), self.clean_frames)
         return {"vision": min(count, frames["vision"] - 1)}
+
+
+@dataclass(frozen=True)
+class AtStep(Noising):
+    """Samples as one of their retaken steps found them. Only `x` and the levels are meaningful."""
+
+    settings: NoiseSettings = field(default_factory=NoiseSettings)
+    seed: int = 0
+    step: int = -1
+
+    def __call__(self, micro: MicroBatch) -> Noised:
+        return replace(super().__call__(micro), x=states_at(self.step, micro))
+
+    def _level(self, fields: Fields, rng: random.Random) -> float:
+        return fields["levels"][self.step]
+
+
+def states_at(step: int, micro: MicroBatch) -> Tensor:
+    return micro.tensor(np.concatenate([fields["states"][step] for fields in micro.fields]))

@@ -1,10 +1,13 @@
-"""Flow-SDE: one step of a flow is made random, and so has a log-prob, without changing its law."""
+"""Flow-SDE: a flow's steps are made random, and so have log-probs, without changing its law."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from cosmos_ray.protocols.schedule import Schedule
 
 _PURE_NOISE = 0.99  # above it, the formula's pole is too near
 
@@ -27,3 +30,18 @@ def noisy_step(x: Tensor, velocity: Tensor, t: Tensor, after: Tensor, scale: flo
     data, noise, dt = x - t * velocity, x + (1 - t) * velocity, t - after
     mean = (1 - after) * data + (after - sigma.square() * dt / (2 * t)) * noise
     return Gaussian(mean, sigma * dt.sqrt())
+
+
+class NoisySchedule(Schedule):
+    """Every step is random but the last, whose noise would stay in the sample."""
+
+    def __init__(self, sigmas: Sequence[float], scale: float) -> None:
+        super().__init__(sigmas)
+        self._scale = scale
+
+    def step(self, index: int, velocity: Tensor, x: Tensor, noise: torch.Generator) -> Tensor:
+        if index == len(self.timesteps) - 1:
+            return super().step(index, velocity, x, noise)
+        t, after = x.new_tensor(self.sigmas[index : index + 2])
+        law = noisy_step(x, velocity, t, after, self._scale)
+        return law.mean + law.std * torch.randn(x.shape, generator=noise).to(x.device)

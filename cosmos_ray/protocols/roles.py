@@ -108,6 +108,8 @@ class FlowOrder:
     shown: int = 0  # how many samples come with a transcript
     decoded: bool = True
     cut_short: bool = False  # a distilled model ends each sample at a step drawn at random
+    noise_level: float = 0.0  # above 0, the steps are those of a `NoisySchedule`
+    retaken: int = 0  # how many of its last steps a trainer is to take again
 
     def showing(self, samples: Sequence[Row]) -> list[Row]:
         """Those samples, in their order. Each prompt has one before any has two."""
@@ -148,7 +150,7 @@ class FlowRollout(Protocol):
         """A group of samples for each prompt, in order.
 
         Their fields are the prompt's, with their own `recordings`. If decoded they have `frames`
-        and `fps`, and otherwise the state `last_input` at the `last_level` of their last step.
+        and `fps`. For each step to be retaken, `states` and `levels` say where it began.
         """
 
 

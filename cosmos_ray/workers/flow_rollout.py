@@ -24,7 +24,9 @@ from cosmos_ray.models.cosmos3.trainable import Cosmos3Generator
 from cosmos_ray.parallel.world import claim_device
 from cosmos_ray.protocols.batch import Batch, Fields, Payload, Transcript
 from cosmos_ray.protocols.flow import FlowRow, Recording, Track
+from cosmos_ray.protocols.flow_sde import NoisySchedule
 from cosmos_ray.protocols.roles import FlowOrder, FlowRolloutSpec, TrainerSpec
+from cosmos_ray.protocols.schedule import Schedule
 from cosmos_ray.protocols.seeds import seed_for
 from cosmos_ray.workers.follower import Follower
 
@@ -82,12 +84,13 @@ class FlowRolloutWorker(Follower):
             raise RunError("The model sampled NaN or infinity. Lower rl.optimizer.lr.")
         pairs = zip(fields["recordings"], latents, strict=True)
         made = tuple(replace(asked, latents=own.cpu().numpy()) for asked, own in pairs)
+        fields = fields | {"recordings": made}
         if order.decoded:
-            more = {"frames": as_frames(self._codec.decode(latents[0])), "fps": made[0].fps}
-        else:
-            state, level = trail[-1].cpu().numpy(), job.schedule.sigmas[-2]
-            more = {"last_input": state, "last_level": level}
-        return fields | {"recordings": made} | more
+            fields |= {"frames": as_frames(self._codec.decode(latents[0])), "fps": made[0].fps}
+        if steps := order.retaken:
+            states = torch.stack(trail[-steps:]).cpu().numpy()
+            fields |= {"states": states, "levels": job.schedule.sigmas[:-1][-steps:]}
+        return fields
 
     def _job(self, fields: Fields, order: FlowOrder, seed: int) -> FlowJob:
         def on_device(recording: Recording, given: int) -> Track:
@@ -97,16 +100,19 @@ class FlowRolloutWorker(Follower):
         tracks = tuple(on_device(each, 0) for each in fields["recordings"])
         controls = tuple(on_device(each, each.frames) for each in fields.get("controls", ()))
         row = FlowRow(fields["text"], tracks, controls)
-        if sigmas := card.sigmas:
+        schedule: Schedule
+        if (sigmas := card.sigmas) and not order.noise_level:
             steps = random.Random(seed).randint(1, len(sigmas)) if order.cut_short else None
             schedule = flow_schedule.distilled(card.scheduler, sigmas[:steps])
         else:
             shift = sampling.shift or fields["shift"]
             native = bool(card.pipeline.get("use_native_flow_schedule")) and not controls
             schedule = flow_schedule.unipc(card.scheduler, sampling.num_steps, shift, native)
+        if order.noise_level:
+            schedule = NoisySchedule(schedule.sigmas, order.noise_level)
         guide = Guide(replace(row, text=fields["no_text"]), sampling.guidance)
         noise = torch.Generator().manual_seed(seed)
-        return FlowJob(row, schedule, noise, (guide,), trail=None if order.decoded else [])
+        return FlowJob(row, schedule, noise, (guide,), trail=[] if order.retaken else None)
 
 
 def _transcript(fields: Fields) -> Transcript:

@@ -69,9 +69,9 @@ def test_consistency_is_a_mean_within_a_frame_and_a_sum_over_frames():
 
 
 def test_dmd_moves_each_sample_from_the_critics_guess_towards_the_teachers():
-    first = {"last_input": [2.0, 2, 2, 2], "last_level": 0.5, "critic_guess": [1.0, 3, 5, 1]}
+    first = {"states": [[2.0, 2, 2, 2]], "levels": [0.5], "critic_guess": [1.0, 3, 5, 1]}
     first |= {"teacher_guess": [1.0, 1, 3, 3], "unprompted_guess": [1.0, 1, 3, 1]}  # 1, 1, 3, 5
-    second = {"last_input": [0.0] * 4, "last_level": 1.0, "critic_guess": [4.0] * 4}
+    second = {"states": [[0.0] * 4], "levels": [1.0], "critic_guess": [4.0] * 4}
     second |= {"teacher_guess": [4.0] * 4, "unprompted_guess": [4.0] * 4}
     micro = clips({"clean": [1, 1, 1, 1]} | first, {"clean": [0] * 4} | second)
     objective = DistributionMatching(guidance=2)

@@ -79,7 +79,7 @@ def test_the_trainer_takes_the_engines_last_step_again(recipe, plain, device, re
         batch, _ = algorithm.collect(team, support.encoded(recipe, *overrides), 1)
         batch, _ = team.trainer().infer(batch, GuessProbe(DistributionMatching(1).inputs, "again"))
         made = list(batch.fetch(batch.rows).values())
-    assert len({fields["last_level"] for fields in made}) > 1
+    assert len({fields["levels"][0] for fields in made}) > 1
     for fields in made:
         expected = fields["recordings"][0].latents.ravel()
         np.testing.assert_allclose(

@@ -10,7 +10,6 @@ from cosmos_ray.algorithms.flow import RowMean
 from cosmos_ray.algorithms.policy_loss import (
     MAX_LOG_RATIO,
     RATIO_CAP,
-    PolicyLossSettings,
     clipped_surrogate,
 )
 from cosmos_ray.config.policy import EpisodeRecipe, EpisodeSettings
@@ -66,16 +65,13 @@ class DecisionLoss(RowMean):
         return Retake(self.settings.noise_level)
 
     def loss(self, outputs: Retaken, micro: MicroBatch) -> tuple[Tensor, Sums]:
-        clip = self.settings.policy_clip
-        bounds = PolicyLossSettings(
-            epsilon_low=clip, epsilon_high=clip, lower_bound_ratio=self.settings.dual_clip or 0
-        )
+        clip, dual = self.settings.policy_clip, self.settings.dual_clip
         noted = micro.tensor([own["logprob"] for own in micro.fields])
         old = micro.tokens("old_logprobs") if "old_logprobs" in micro.fields[0] else noted
         gap = outputs.logprobs - noted
         ratio = (outputs.logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
         advantages = micro.tensor([row.advantage for row in micro.rows])
-        losses, clipped = clipped_surrogate(ratio, advantages, bounds)
+        losses, clipped = clipped_surrogate(ratio, advantages, clip, clip, dual)
         losses = losses * (old - noted).exp().clamp(max=RATIO_CAP)
         logged = {"ratio_mean": ratio, "clip_fraction": clipped, "logprob_gap_mean": gap.abs()}
         return losses.sum(), summed(logged | {"policy_loss": losses})

@@ -1,9 +1,6 @@
 """DiffusionNFT's loss: move from the lagged policy towards good samples, and away from bad ones."""
 
-import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -12,10 +9,9 @@ from torch import Tensor
 from cosmos_ray.algorithms.flow import RowMean
 from cosmos_ray.algorithms.noising import Noised, Noising
 from cosmos_ray.config.base import Section
-from cosmos_ray.protocols.batch import Row
 from cosmos_ray.protocols.model import MicroBatch, Sums, summed
 
-MAX_ADVANTAGE, STD_EPSILON, LEAST_ERROR = 5.0, 1e-4, 1e-5
+MAX_ADVANTAGE, LEAST_ERROR = 5.0, 1e-5
 
 
 class NFTLossSettings(Section):
@@ -24,27 +20,6 @@ class NFTLossSettings(Section):
     r_tau: PositiveFloat = 0.5
     policy_loss_scale: PositiveFloat = 5.0
     kl_beta: NonNegativeFloat = 1.0
-
-
-def standardized(group: Sequence[Row]) -> list[Row]:
-    """Without the rows that have no reward, which take no loss."""
-    scored = [row for row in group if math.isfinite(row.reward)]
-    if len(rewards := [row.reward for row in scored]) < 2:
-        return scored
-    mean, scale = statistics.fmean(rewards), statistics.stdev(rewards) + STD_EPSILON
-    return [replace(row, advantage=(row.reward - mean) / scale) for row in scored]
-
-
-@dataclass(frozen=True)
-class VelocityProbe:
-    inputs: Noising
-    name: str
-
-    def fields(
-        self, outputs: tuple[Tensor, Noised], micro: MicroBatch
-    ) -> tuple[dict[str, Sequence[Tensor]], Sums]:
-        velocity, noised = outputs
-        return {self.name: velocity.cpu().split(noised.sizes)}, {}
 
 
 @dataclass(frozen=True)

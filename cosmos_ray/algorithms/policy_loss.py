@@ -96,7 +96,8 @@ class PolicyObjective:
         if settings.importance_sampling_level == "sequence":
             log_ratio = _row_means(log_ratio.detach() * mask, micro) + logprobs - logprobs.detach()
             log_ratio = log_ratio.clamp(max=MAX_SEQUENCE_LOG_RATIO)
-        losses, clipped = clipped_surrogate(log_ratio.exp(), advantages, settings)
+        bounds = settings.epsilon_low, settings.epsilon_high, settings.lower_bound_ratio
+        losses, clipped = clipped_surrogate(log_ratio.exp(), advantages, *bounds)
 
         gap = (old - micro.tokens("sampler_logprobs")).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
         if settings.sampler_ratio_cap:
@@ -117,16 +118,14 @@ class PolicyObjective:
 
 
 def clipped_surrogate(
-    ratio: Tensor, advantages: Tensor, settings: PolicyLossSettings
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether the clip decided it."""
-    plain = -advantages * ratio
-    bounded = -advantages * ratio.clamp(1 - settings.epsilon_low, 1 + settings.epsilon_high)
+    """Each loss, and whether the clip decided it. `dual` bounds the ratio of a bad choice."""
+    plain, bounded = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     clipped = bounded > plain
     losses = torch.where(clipped, bounded, plain)
-    if settings.lower_bound_ratio:
-        ceiling = -advantages * settings.lower_bound_ratio
-        losses = torch.where(advantages < 0, losses.minimum(ceiling), losses)
+    if dual:
+        losses = torch.where(advantages < 0, losses.minimum(-advantages * dual), losses)
     return losses, clipped
 
 

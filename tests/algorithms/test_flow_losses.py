@@ -11,7 +11,8 @@ from scipy import optimize, stats
 
 from cosmos_ray.algorithms.flow import ema_decay
 from cosmos_ray.algorithms.flow_dpo import FlowDPOSettings, FlowPreference
-from cosmos_ray.algorithms.nft_loss import NFTLoss, NFTLossSettings, standardized
+from cosmos_ray.algorithms.flow_online import standardized
+from cosmos_ray.algorithms.nft_loss import NFTLoss, NFTLossSettings
 from cosmos_ray.algorithms.noising import Noised, Noising, noise_level
 from cosmos_ray.config.generator import EmaSettings, NoiseSettings
 from cosmos_ray.protocols.batch import Row

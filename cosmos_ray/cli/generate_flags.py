@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from cosmos_ray.cli.flags import add_field, add_flag, flag_of, given_under
 from cosmos_ray.config.controls import HINTS
 from cosmos_ray.config.sections import ClusterSettings
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import dotted, validate_flags
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
 from cosmos_ray.inference.samples.schema import Sample
@@ -62,12 +62,8 @@ def settings_from(arguments: argparse.Namespace) -> GenerateSettings:
             flag = "no-" * (value is False) + key.replace("_", "-")
             raise UserError(f"--{flag} is not supported like this: {_FIXED[key][1]}.")
     named = {"checkpoint_path": arguments.checkpoint_path, "output_dir": arguments.output_dir}
-    try:
-        return GenerateSettings.model_validate(given_under("setting", arguments) | named)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        flag = flag_of(".".join(str(part) for part in problem["loc"][:2])).replace("_", "-")
-        raise UserError(explain_value(f"--{flag}", problem)) from None
+    values = given_under("setting", arguments) | named
+    return validate_flags(GenerateSettings, values, lambda key: flag_of(dotted(key[:2])))
 
 
 def sample_flags(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,12 +6,10 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
 from cosmos_ray.cli.flags import add_field, add_flag, add_policy_flags, given_under
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.config.simulator import SimulatorSettings
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import Parts, validate_flags
 from cosmos_ray.errors import UserError
 from cosmos_ray.evaluation.suite.settings import EvalSettings, PlaySettings, RecordSettings
 from cosmos_ray.progress import Console
@@ -56,13 +54,13 @@ def settings_from(arguments: argparse.Namespace, kind: type[PlaySettings]) -> An
     values = given_under("play", arguments)
     suite = suite_of(values["simulator"]["name"], "--suite")
     values["simulator"].setdefault("lanes", suite.lanes)
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        section, *inside = (problem := error.errors()[0])["loc"]
-        key = str(inside[0] if inside and section in SECTIONS else section)
-        flag = _FLAGS.get(key, key) if section == "simulator" else key
-        raise UserError(explain_value(f"--{flag.replace('_', '-')}", problem)) from None
+    return validate_flags(kind, values, _flag_of)
+
+
+def _flag_of(key: Parts) -> str:
+    section, *inside = key
+    name = str(inside[0] if inside and section in SECTIONS else section)
+    return _FLAGS.get(name, name) if section == "simulator" else name
 
 
 def run(

@@ -3,13 +3,11 @@
 import argparse
 from typing import Any
 
-from pydantic import ValidationError
-
 from cosmos_ray import extras
 from cosmos_ray.cli.flags import add_field, add_flag, given_under
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sections import ClusterSettings
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import Parts, checked
 from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Console
 from cosmos_ray.tuning.prompts.settings import DATA_KEYS, TASK, PromptSettings, in_flags
@@ -43,13 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def settings_from(arguments: argparse.Namespace) -> PromptSettings:
     values = given_under("tune", arguments)
     data = {key: None if text == "null" else text for key, text in values.get("data", {}).items()}
-    try:
-        return PromptSettings.model_validate(values | {"data": data | {"path": values["train"]}})
-    except ValidationError as error:
-        key, *inside = (problem := error.errors()[0])["loc"]
-        flag = f"--{inside[0] if key == 'data' else key}".replace("_", "-")
-        within = f" {inside[-1]}" if key == "reward" and inside[1:] else ""
-        raise UserError(explain_value(flag + within, problem)) from None
+    values |= {"data": data | {"path": values["train"]}}
+    return checked(PromptSettings, values, _flag_of)
+
+
+def _flag_of(key: Parts) -> str:
+    name, *inside = key
+    flag = f"--{inside[0] if name == 'data' else name}".replace("_", "-")
+    return f"{flag} {inside[-1]}" if name == "reward" and inside[1:] else flag
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,13 +1,15 @@
 """Check a composed recipe against its typed sections, in words that a user can act on."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from cosmos_ray.errors import UserError, did_you_mean
 
 T = TypeVar("T", bound=BaseModel)
+Parts = tuple[int | str, ...]  # of a key
 
 # Cosmos-Framework's keys that have another name here.
 _RENAMED = {
@@ -25,6 +27,14 @@ _RENAMED = {
 }
 
 
+def dotted(key: Parts) -> str:
+    return ".".join(map(str, key))
+
+
+def under(*section: str) -> Callable[[Parts], str]:
+    return lambda key: dotted((*section, *key))
+
+
 def validate(recipe_type: type[T], values: dict[str, Any]) -> T:
     try:
         return recipe_type.model_validate(values)
@@ -34,14 +44,37 @@ def validate(recipe_type: type[T], values: dict[str, Any]) -> T:
         raise UserError("\n".join(problems)) from None
 
 
-def validate_flags(settings_type: type[T], values: dict[str, Any]) -> T:
-    """For settings whose every field is the flag of that name."""
+def checked(
+    kind: type[T], values: Any, named: Callable[[Parts], str] = dotted, if_missing: str = ""
+) -> T:
+    """Tells the first problem alone. `named` gives a key as the user knows it."""
     try:
-        return settings_type.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        flag = f"--{problem['loc'][0]}".replace("_", "-")
-        raise UserError(explain_value(flag, problem)) from None
+    key = named(problem["loc"]) or "its content"
+    if problem["type"] == "missing":
+        raise UserError(f"{key}: required. {if_missing}".strip())
+    if problem["type"] == "extra_forbidden":
+        hint = did_you_mean(str(problem["loc"][-1]), _names_in(kind))
+        raise UserError(f"{key}: no such key here.{hint}")
+    raise UserError(explain_value(key, problem))
+
+
+def validate_flags(
+    kind: type[T], values: Any, flag_of: Callable[[Parts], object] = itemgetter(0)
+) -> T:
+    """For settings that flags give: by default, each field has the flag of its name."""
+    return checked(kind, values, lambda key: f"--{flag_of(key)}".replace("_", "-"))
+
+
+def _names_in(annotation: Any) -> Iterator[str]:
+    """Of the fields at any depth."""
+    for name, field in getattr(annotation, "model_fields", {}).items():
+        yield name
+        yield from _names_in(field.annotation)
+    for inner in get_args(annotation):
+        yield from _names_in(inner)
 
 
 def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -53,7 +86,7 @@ def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
-    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    key, value = dotted(problem["loc"]), problem["input"]
     if problem["type"] == "extra_forbidden":
         if "." in str(problem["loc"][-1]):
             return f"{key}: in YAML, nest each part of a dotted key under the one before."

@@ -6,7 +6,6 @@
 import os
 from typing import Any
 
-from pydantic import ValidationError
 from ray import serve
 from ray.serve.config import AutoscalingConfig
 
@@ -14,7 +13,7 @@ from cosmos_ray import extras
 from cosmos_ray.cluster.placement import choose_device
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sections import ClusterSettings
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import checked, under
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.plugins import user_folders
 from cosmos_ray.progress import Console
@@ -84,13 +83,7 @@ def autoscaling_of(model: Served, endpoint: Endpoint) -> Any:
     usual["max_replicas"] = asked.get("min_replicas") or 1
     if endpoint == "chat" and "generate" in model.endpoints:
         asked |= {"min_replicas": 0, "initial_replicas": 0}
-    try:
-        return AutoscalingConfig(**usual | asked)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(
-            explain_value(".".join([key, *map(str, problem["loc"])]), problem)
-        ) from None
+    return checked(AutoscalingConfig, usual | asked, under(key))
 
 
 def application(app: AppSettings, models: list[Served], posts: list[Post]) -> Any:

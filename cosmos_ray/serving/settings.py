@@ -10,13 +10,11 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 
 from cosmos_ray.config.base import Section, Text, listed
 from cosmos_ray.config.sampling import RewardSettings, RewardTerms
-from cosmos_ray.config.validate import explain_value
-from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.config.validate import checked, dotted
 from cosmos_ray.inference.guardrails import GuardrailSettings
 from cosmos_ray.inference.settings import ModelOptions, flag
 from cosmos_ray.inference.upsampling import UpsamplerSettings
@@ -103,15 +101,4 @@ class ServeSettings(Section):
 
 def read_settings(args: Mapping[str, Any], spelled: Callable[[str], str] = str) -> ServeSettings:
     """`spelled` turns a dotted key into what the user knows it as."""
-    try:
-        return ServeSettings.model_validate(args)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    key = spelled(".".join(map(str, problem["loc"])))
-    if problem["type"] == "extra_forbidden":
-        sections = (ServeSettings, AppSettings, Limits, ModelEntry, Checkpoint, Batching)
-        known = [name for section in sections for name in section.model_fields]
-        raise UserError(f"{key}: no such key here.{did_you_mean(str(problem['loc'][-1]), known)}")
-    raise UserError(
-        f"{key}: required." if problem["type"] == "missing" else explain_value(key, problem)
-    )
+    return checked(ServeSettings, args, lambda key: spelled(dotted(key)))

@@ -210,7 +210,7 @@ PER_STEP = {"q01": [[0], [0]], "q99": [[1], [1]]}
         ("config", {"use_alternate_vl_dit": False}, "use_alternate_vl_dit"),
         ("processor_config", {"processor_kwargs": []}, "config.json: processor_kwargs"),
         ("processor_config", {"processor_kwargs.use_albumentations": False}, "albumentations"),
-        ("processor_config", {LIBERO: {}}, "libero_sim.video is missing"),
+        ("processor_config", {LIBERO: {}}, "libero_sim.video: required"),
         ("processor_config", SINES, "sines and cosines"),
         ("processor_config", {f"{LIBERO}.action.mean_std_embedding_keys": ["x"]}, "deviation"),
         ("processor_config", {f"{LIBERO}.video.delta_indices": [-15, 0]}, "history of pictures"),
@@ -231,7 +231,7 @@ def test_what_cannot_be_honoured_is_refused(small, name, changes, message):
 
 
 def test_broken_files_and_unknown_arguments_are_named(small):
-    with pytest.raises(UserError, match="family_args: groot has no crop"):
+    with pytest.raises(UserError, match="family_args.crop: no such key"):
         files.published(small, {"family_args": {"crop": 1}})
     (small / "statistics.json").write_text("{")
     with pytest.raises(UserError, match=r"statistics\.json is not a JSON object"):

@@ -330,7 +330,7 @@ def test_jax_and_pickles_are_errors(copied):
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        ({"family_args": {"tokeniser": "x"}}, "family_args.tokeniser: pi05 has no such argument"),
+        ({"family_args": {"tokeniser": "x"}}, "family_args.tokeniser: .* mean tokenizer"),
         ({"family_args": {"max_token_len": 0}}, "family_args.max_token_len"),
         ({"family_args": {"statistics": "ur5"}}, "ur5 is not one of physical-intelligence/libero"),
         ({"family_args": {"delta_actions": True}}, "relative to the state"),

@@ -9,9 +9,10 @@ from typing import Annotated, Any, TypeVar
 
 import pyarrow
 import pyarrow.parquet
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from cosmos_ray.config.data import DataSource
+from cosmos_ray.config.validate import checked
 from cosmos_ray.data.json_files import parse_json, read_document
 from cosmos_ray.errors import UserError
 from cosmos_ray.hub import HUB_NAME, download
@@ -202,8 +203,6 @@ def _cell(entry: _Entry, column: str, origin: Any) -> float:
 
 def _checked(kind: type[M], values: Any, origin: Any) -> M:
     try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"])) or "its content"
-        raise UserError(f"{origin}: {key}: {problem['msg']}. LeRobot v2 and v3 are read.") from None
+        return checked(kind, values)
+    except UserError as error:
+        raise UserError(f"{origin}: {error} LeRobot v2 and v3 are read.") from None

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from cosmos_ray.config.conventions import (
     COMPLETE,
     COSMOS3,
@@ -18,7 +16,7 @@ from cosmos_ray.config.conventions import (
     preset_values,
 )
 from cosmos_ray.config.sections import ModelSource
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import checked, under
 from cosmos_ray.errors import UserError, did_you_mean
 from cosmos_ray.inference.inputs import located
 from cosmos_ray.inference.policies.statistics import document_in, method_in, with_statistics
@@ -164,14 +162,4 @@ def _over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 
 
 def validated(values: dict[str, Any], section: str = "policy") -> Conventions:
-    try:
-        return Conventions.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, (section, *problem["loc"])))
-        if problem["type"] == "missing":
-            raise UserError(f"{key}: required. Set it, or start from --policy droid.") from None
-        if problem["type"] == "extra_forbidden":
-            hint = did_you_mean(str(problem["loc"][0]), Conventions.model_fields)
-            raise UserError(f"{key}: no such convention.{hint}") from None
-        raise UserError(explain_value(key, problem)) from None
+    return checked(Conventions, values, under(section), "Set it, or start from --policy droid.")

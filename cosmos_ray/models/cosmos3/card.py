@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.regime import FOUR_STEPS, Chunking, Regime
 from cosmos_ray.config.sections import ModelSource
-from cosmos_ray.errors import UserError, did_you_mean
+from cosmos_ray.config.validate import checked
+from cosmos_ray.errors import UserError, blamed_on, did_you_mean
 from cosmos_ray.hub import HUB_NAME
 from cosmos_ray.models.cosmos3.embodiments import EMBODIMENTS_FILE, Embodiment, declared
 from cosmos_ray.models.cosmos3.published import refuse_by_layout, refuse_by_name
@@ -186,13 +185,9 @@ def regime_in(folder: Place) -> Regime | None:
     """Of an export, which may be an adapter's, or named by its file of weights."""
     if not (file := (folder.parent if folder.is_file() else folder) / REGIME).is_file():
         return None
-    try:
-        return Regime.model_validate(read_json(file))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(
-            f"{file}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
+    values = read_json(file)
+    with blamed_on(str(file)):
+        return checked(Regime, values)
 
 
 def part_weights(card: Card, part: str) -> tuple[Path, list[str]]:

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
 from cosmos_ray.config.base import Section, Text
-from cosmos_ray.config.validate import explain_value
-from cosmos_ray.errors import UserError
+from cosmos_ray.config.validate import checked, under
+from cosmos_ray.errors import UserError, blamed_on
 from cosmos_ray.models.source import read_json
 
 T = TypeVar("T", bound=BaseModel)
@@ -137,7 +137,7 @@ class Layout:
 
 
 def arguments_of(values: Any) -> Arguments:
-    return _checked(Arguments, values, "family_args")
+    return checked(Arguments, values, under("family_args"))
 
 
 def tag_for(domain_name: str) -> str:
@@ -146,14 +146,5 @@ def tag_for(domain_name: str) -> str:
 
 
 def _checked(kind: type[T], values: Any, origin: object, *within: str) -> T:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, (*within, *problem["loc"])))
-        reasons = {
-            "missing": f"{key} is missing.",
-            "extra_forbidden": f"groot has no {key}, only {' and '.join(kind.model_fields)}.",
-        }
-        reason = reasons.get(problem["type"]) or explain_value(key or "it", problem)
-        raise UserError(f"{origin}: {reason}") from None
+    with blamed_on(str(origin)):
+        return checked(kind, values, under(*within))

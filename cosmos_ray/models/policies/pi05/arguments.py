@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt
 
 from cosmos_ray.config.base import Section, Text
-from cosmos_ray.config.validate import explain_value
+from cosmos_ray.config.validate import checked, under
 from cosmos_ray.errors import UserError
 
 
@@ -18,15 +18,7 @@ class Arguments(Section):
 
 
 def arguments_of(values: Any) -> Arguments:
-    try:
-        arguments = Arguments.model_validate(values or {})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, ("family_args", *problem["loc"])))
-        if problem["type"] == "extra_forbidden":
-            known = ", ".join(Arguments.model_fields)
-            raise UserError(f"{key}: pi05 has no such argument. It has {known}.") from None
-        raise UserError(explain_value(key, problem)) from None
+    arguments = checked(Arguments, values or {}, under("family_args"))
     if arguments.delta_actions:
         raise UserError("family_args.delta_actions: actions relative to the state are unsupported.")
     return arguments

@@ -19,7 +19,7 @@ from ray.exceptions import (
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cosmos_ray.cluster.group import Arguments, Member
+from cosmos_ray.cluster.group import Arguments, Group, Member
 from cosmos_ray.cluster.layout import Slot
 from cosmos_ray.cluster.runtime_env import import_failure
 from cosmos_ray.errors import Fault, RunError, UserError
@@ -29,7 +29,6 @@ from cosmos_ray.protocols.batch import Batch, Handle, Payload
 _NO_BARS = {"TQDM_DISABLE": "1"}  # in the driver's log, each redraw would be a line
 # glibc otherwise returns every large tensor to the kernel, and pays page faults to get it back.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
-# What a rank raises when another one has gone.
 _LOST_PEER = re.compile(r"gloo/transport|Dist(Backend|Network|Store)Error|ncclRemoteError")
 _AFTERMATH_S = 3.0  # after a failure, for the news of its cause and of other deaths to arrive
 
@@ -71,7 +70,7 @@ class Worker:
         return (summary, frozenset(payload)), payload
 
 
-class ActorGroup:
+class ActorGroup(Group):
     def __init__(
         self,
         role: str,
@@ -195,7 +194,7 @@ class ActorGroup:
             except Fault as fault:
                 deaths[rank] = str(fault)
             except RunError as error:
-                if not deaths and not _LOST_PEER.search(str(error)):
+                if not deaths and not lost_a_peer(error):
                     raise
                 reason = str(error).strip().splitlines()[-1]
                 echoes[rank] = f"{who} lost another rank: {reason:.300}"
@@ -250,6 +249,11 @@ def fetch_result(reference: Any, who: str, timeout_s: float | None = None) -> An
         raise Fault(f"{who} did not answer within {timeout_s:g} s.") from None
     except RayError as error:
         raise Fault(f"{who} died: {cause_of_death(error)}") from None
+
+
+def lost_a_peer(error: Exception) -> bool:
+    """Whether it is what a rank raises when another one has gone."""
+    return bool(_LOST_PEER.search(str(error)))
 
 
 def cause_of_death(error: Exception) -> str:

@@ -23,8 +23,7 @@ class Member:
 
 
 class Group(Protocol):
-    @property
-    def size(self) -> int: ...
+    size: int
 
     def start(self, *args: Any) -> Callable[[], object]:
         """Begin building each rank's `worker_class(member, *args)`; the result waits for them."""
@@ -47,11 +46,17 @@ class Group(Protocol):
 
     def close(self) -> None: ...
 
+    def on_all(self, method: str, *args: Any) -> list[Any]:
+        return self.call(method, [args] * self.size)
+
+    def produce_all(self, method: str, *args: Any) -> list[tuple[Any, Handle]]:
+        return self.produce(method, [args] * self.size)
+
 
 GroupFactory = Callable[[str, str], Group]  # from a role's name and its worker class
 
 
-class LocalGroup:
+class LocalGroup(Group):
     """One worker in the caller's process."""
 
     size = 1

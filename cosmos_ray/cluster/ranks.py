@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from ray import cloudpickle
 
-from cosmos_ray.cluster.group import Arguments, LocalGroup, Member
+from cosmos_ray.cluster.group import Arguments, Group, LocalGroup, Member
 from cosmos_ray.errors import RunError
 from cosmos_ray.protocols.batch import Handle
 
@@ -50,7 +50,7 @@ class Ranks:
         return results
 
 
-class RankGroup:
+class RankGroup(Group):
     """A role with one worker on each rank."""
 
     def __init__(self, ranks: Ranks, role: str, worker_class: str) -> None:

@@ -10,10 +10,6 @@ from cosmos_ray.errors import Fault
 POLL_S = 0.5
 
 
-def _on_all(group: Group, method: str, *args: Any) -> list[Any]:
-    return group.call(method, [args] * group.size)
-
-
 class Delivery:
     """By CUDA IPC on shared cards, and else through the object store."""
 
@@ -21,17 +17,17 @@ class Delivery:
         self._engines = engines
 
     def send(self, trainers: Group, weights: str | None, version: int) -> None:
-        buckets = _on_all(trainers, "begin_sync", weights)[0]
-        _on_all(self._engines, "begin_sync")
+        buckets = trainers.on_all("begin_sync", weights)[0]
+        self._engines.on_all("begin_sync")
         for index in range(buckets):
             self._send_bucket(trainers, index)
-        _on_all(self._engines, "end_sync", version)
+        self._engines.on_all("end_sync", version)
 
     def reset(self) -> None:
         """Some engines are new, or the run has ended."""
 
     def _send_bucket(self, trainers: Group, index: int) -> None:
-        produced = trainers.produce("weight_bucket", [(index,)] * trainers.size)
+        produced = trainers.produce_all("weight_bucket", index)
         served = [handle for _, handle in produced if handle.ids]
         handles = [(served[rank % len(served)],) for rank in range(self._engines.size)]
         self._engines.call("load_bucket", handles)
@@ -49,12 +45,12 @@ class Broadcast(Delivery):
         try:
             if self._invitation is None:
                 opening = self._role, self._engines.size, self._timeout_s
-                self._invitation = _on_all(trainers, "open_channel", *opening)[0]
-                _on_all(self._engines, "join_channel", self._role, self._invitation)
+                self._invitation = trainers.on_all("open_channel", *opening)[0]
+                self._engines.on_all("join_channel", self._role, self._invitation)
             super().send(trainers, weights, version)
         except Fault as fault:
             if fault.role == self._role:  # now, since it may be holding the trainer's card
-                _on_all(trainers, "close_channel", self._role)
+                trainers.on_all("close_channel", self._role)
             self.reset()
             raise
 
@@ -64,8 +60,8 @@ class Broadcast(Delivery):
         self._invitation = None
 
     def _send_bucket(self, trainers: Group, index: int) -> None:
-        shapes, dtype = _on_all(trainers, "broadcast_bucket", self._role, index)[0]
-        _on_all(self._engines, "expect_bucket", self._role, shapes, dtype)
+        shapes, dtype = trainers.on_all("broadcast_bucket", self._role, index)[0]
+        self._engines.on_all("expect_bucket", self._role, shapes, dtype)
         deadline = time.monotonic() + self._timeout_s
         while waiting := self._waiting(trainers):
             if time.monotonic() > deadline:
@@ -75,13 +71,13 @@ class Broadcast(Delivery):
                     self._role,
                     waiting,
                 )
-        _on_all(self._engines, "load_arrived")
+        self._engines.on_all("load_arrived")
 
     def _waiting(self, trainers: Group) -> list[int]:
-        outcomes = _on_all(self._engines, "channel_outcome", self._role, POLL_S)
+        outcomes = self._engines.on_all("channel_outcome", self._role, POLL_S)
         if waiting := [rank for rank, outcome in enumerate(outcomes) if outcome is not True]:
-            outcomes += _on_all(trainers, "channel_outcome", self._role, 0)
+            outcomes += trainers.on_all("channel_outcome", self._role, 0)
         if errors := [outcome for outcome in outcomes if isinstance(outcome, str)]:
-            _on_all(self._engines, "close_channel", self._role)  # a dead one is named by this
+            self._engines.on_all("close_channel", self._role)  # a dead one is named by this
             raise Fault(f"The broadcast to the {self._role} failed: {errors[0]}.", self._role)
         return waiting

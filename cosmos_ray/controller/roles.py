@@ -55,7 +55,7 @@ class Role:
         return 1
 
     def on_all(self, method: str, *args: Any) -> list[Any]:
-        return self.group.call(method, [args] * self.group.size)
+        return self.group.on_all(method, *args)
 
     def redoing(self, work: Callable[[], T]) -> T:
         """Do `work`, and again with new workers for as long as this role's fail."""
@@ -101,14 +101,11 @@ class TrainerRole(Role):
         return self._stage.collector.in_loop(partial(self._redoing, work))
 
     def prepare(self, batch: Batch) -> Batch:
-        produced = self._in_turn(
-            lambda: self.group.produce("prepare", [(batch,)] * self.group.size)
-        )
+        produced = self._in_turn(lambda: self.group.produce_all("prepare", batch))
         return replace(batch, handles=tuple(handle for _, handle in produced))
 
     def infer(self, batch: Batch, probe: Probe, weights: str = LIVE) -> tuple[Batch, Metrics]:
-        arguments = [(batch, probe, weights)] * self.group.size
-        produced = self._in_turn(lambda: self.group.produce("infer", arguments))
+        produced = self._in_turn(lambda: self.group.produce_all("infer", batch, probe, weights))
         sums, handles = zip(*produced, strict=True)
         return batch + Batch(handles=handles), _added(sums)
 
@@ -174,8 +171,8 @@ class RolloutRole(EngineRole):
 class FlowRolloutRole(EngineRole):
     def sample(self, prompts: Batch, order: FlowOrder, weights: str) -> Batch:
         self._stage.collector.finish()  # before `wanted` changes under it
-        self.wanted, arguments = weights, [(prompts, order)] * self.group.size
-        produced = self._in_turn(lambda: self.group.produce("sample", arguments))
+        self.wanted = weights
+        produced = self._in_turn(lambda: self.group.produce_all("sample", prompts, order))
         return sum((replace(index, handles=(handle,)) for index, handle in produced), Batch())
 
 

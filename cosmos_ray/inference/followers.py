@@ -15,7 +15,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cosmos_ray.cluster.actors import cause_of_death
+from cosmos_ray.cluster.actors import cause_of_death, lost_a_peer
 from cosmos_ray.config.base import Device
 from cosmos_ray.errors import Fault, RunError, UserError
 from cosmos_ray.inference.batch.jobs import Failure
@@ -147,10 +147,10 @@ class Followed(Crew):
         if not (errors := [_named(rank, error) for rank, error in failed if error]):
             return
         # A death comes first, and last what a rank raises when it misses another.
-        error = min(errors, key=lambda each: (_is_echo(each), not isinstance(each, Fault)))
+        error = min(errors, key=lambda each: (lost_a_peer(each), not isinstance(each, Fault)))
         if together:
             self._trouble = Failure.of(error).message
-        raise Fault(f"a rank lost another: {error!s:.300}") if _is_echo(error) else error
+        raise Fault(f"a rank lost another: {error!s:.300}") if lost_a_peer(error) else error
 
 
 def _named(rank: int, error: Any) -> Exception:
@@ -160,7 +160,3 @@ def _named(rank: int, error: Any) -> Exception:
     if isinstance(error, RayError):
         return Fault(f"rank {rank} of the replica died: {cause_of_death(error)}")
     return error
-
-
-def _is_echo(error: Exception) -> bool:
-    return any(sign in str(error) for sign in ("gloo/transport", "ncclRemoteError"))

@@ -2,6 +2,7 @@
 
 import statistics
 
+from cosmos_ray.algorithms.sampler_gap import DOUBTED, check_engines
 from cosmos_ray.config.sampling import RewardTerm, Sampling
 from cosmos_ray.config.sections import OnlineRecipe
 from cosmos_ray.protocols.algorithm import Goal
@@ -32,6 +33,10 @@ class Online:
         """A scored group of completions for each prompt."""
         seed = seed_for(self._recipe.rl.seed, "rollout", step)
         return self._sample(roles, rows, step, self._recipe.rollout, self._group_size, seed)
+
+    def audit(self, roles: Roles, rows: Batch, batch: Batch, metrics: Metrics, step: int) -> None:
+        if metrics.get(DOUBTED):
+            check_engines(roles, self._recipe, rows, batch, step)
 
     def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
         settings, sampling = self._recipe.rl.validation, self._recipe.validation_sampling()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cosmos_ray.config.base import Section
 from cosmos_ray.config.sampling import Sampling
-from cosmos_ray.config.sections import OnlineRecipe, Recipe
+from cosmos_ray.config.sections import OnlineRecipe
 from cosmos_ray.errors import RunError
 from cosmos_ray.protocols.batch import Batch, Metrics
 from cosmos_ray.protocols.model import MicroBatch, Sums, TokenMean, TokenQuery, TokenScores, summed
@@ -40,7 +40,7 @@ def checked_means(sums: Metrics, settings: SamplerCheck) -> Metrics:
     """Means over the tokens computed. Stops the run, before the update, if a sync failed.
 
     Stale rows may differ only because the trainer has moved on. They raise a doubt instead, which
-    the loop settles by `check_engines`.
+    `check_engines` settles once the step's weights are published.
     """
     limit, tokens = settings.max_logprob_gap, sums["tokens"]
     for engine, gap in _too_wide(sums, "engine", limit).items():
@@ -55,9 +55,10 @@ def checked_means(sums: Metrics, settings: SamplerCheck) -> Metrics:
     return {f"train/{name}": value for name, value in means.items()} | doubts
 
 
-def check_engines(roles: Roles, recipe: Recipe, prompts: Batch, batch: Batch, step: int) -> None:
+def check_engines(
+    roles: Roles, recipe: OnlineRecipe, prompts: Batch, batch: Batch, step: int
+) -> None:
     """Each engine writes a little with the current weights, where staleness explains no gap."""
-    assert isinstance(recipe, OnlineRecipe)
     length = min(recipe.rollout.max_tokens, TRIAL_TOKENS)
     sampling = recipe.rollout.model_copy(update={"max_tokens": length})
     engines = max(row.engine for row in batch.rows) // recipe.rollout.tensor_parallel_size + 1

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from cosmos_ray.algorithms.sampler_gap import DOUBTED, check_engines
 from cosmos_ray.checkpoint.store import Manifest
 from cosmos_ray.cluster.group import GroupFactory
 from cosmos_ray.config.base import Device
@@ -21,6 +20,7 @@ from cosmos_ray.controller.team import Team
 from cosmos_ray.controller.undecodable import Undecodable
 from cosmos_ray.data.stream import Stream
 from cosmos_ray.errors import RunError, UserError
+from cosmos_ray.protocols.algorithm import Audited
 from cosmos_ray.protocols.batch import Batch, Metrics, Transcript, merge_metrics
 from cosmos_ray.protocols.roles import RolloutSpec
 from cosmos_ray.storage import Place
@@ -164,9 +164,8 @@ class Loop:
                 self._progress.doing(f"step {step}: updating")
                 metrics |= collected | self._algorithm.update(team, batch, step)
             team.publish(step)
-            if metrics.get(DOUBTED):
-                self._progress.doing(f"step {step}: checking the engines")
-                check_engines(team, self._plan.recipe, rows, batch, step)
+            if isinstance(self._algorithm, Audited):
+                self._algorithm.audit(team, rows, batch, metrics, step)
         if rows.rows:
             journal.show(step, "train", batch.transcripts)
         self._watch_skipped_updates(metrics)

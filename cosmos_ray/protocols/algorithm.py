@@ -1,7 +1,7 @@
 """The seam between the one loop and each algorithm."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.protocols.batch import Batch, Metrics
@@ -43,3 +43,11 @@ class Algorithm(Protocol):
 
         Where `val/loss_avg` is over something else, such as tokens, `val/divisor_count` counts it.
         """
+
+
+@runtime_checkable
+class Audited(Protocol):
+    """An algorithm may also check a step, once its weights are published."""
+
+    def audit(self, roles: Roles, rows: Batch, batch: Batch, metrics: Metrics, step: int) -> None:
+        """Raises if the run must not go on."""

@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import psutil
-
 
 def kill_descendants(pid: int) -> None:
+    import psutil  # which a simulator's own environment may lack
+
     with contextlib.suppress(psutil.NoSuchProcess):
         descendants = psutil.Process(pid).children(recursive=True)
         for process in descendants:

@@ -29,10 +29,10 @@ class EpisodeGRPORecipe(EpisodeRecipe):
 
 class EpisodeGRPO(Episodic):
     recipe_type: ClassVar[type[Recipe]] = EpisodeGRPORecipe
+    rl: EpisodeGRPOSettings
 
     def __init__(self, recipe: EpisodeGRPORecipe) -> None:
         super().__init__(recipe, recipe.rl.group_size)
-        self.rl = recipe.rl
 
     def collect(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
         episodes, batch, metrics = self.play(roles, rows, step)

@@ -79,7 +79,7 @@ class DecisionLoss(RowMean):
 
 class Episodic:
     def __init__(self, recipe: EpisodeRecipe, group_size: int = 1) -> None:
-        self._recipe, self._rl, self._group_size = recipe, recipe.rl, group_size
+        self._recipe, self.rl, self._group_size = recipe, recipe.rl, group_size
         self.rows_per_step = recipe.rl.episodes_per_iteration // group_size
         world = recipe.simulator.model_dump(include={"name", "args", "max_steps"})
         self.goal = Goal("val/success_rate", higher_is_better=True, scale=(world,))
@@ -96,7 +96,7 @@ class Episodic:
         self, roles: Roles, rows: Batch, step: int, looks_last: bool = False
     ) -> tuple[list[Episode], Batch, Metrics]:
         """A group of episodes from each case. Their ids, over the group's size, are its row's."""
-        size, rl = self._group_size, self._rl
+        size, rl = self._group_size, self.rl
         orders = [
             Order(key, case, seed_for(rl.seed, "episode", key), looks_last=looks_last)
             for row, case in _cases(rows)
@@ -109,14 +109,14 @@ class Episodic:
     def credited(self, batch: Batch, advantages: Sequence[float]) -> Batch:
         """Each decision becomes a group of its own, so that minibatches mix the episodes."""
         weights = [1.0] * len(batch.rows)
-        if self._rl.mean_by_episode:
+        if self.rl.mean_by_episode:
             episodes = batch.groups()
             weights = [len(weights) / len(episodes) / len(own) for own in episodes for _ in own]
         each = zip(batch.rows, advantages, weights, strict=True)
         return batch.with_rows(replace(r, group=r.id, advantage=a * w) for r, a, w in each)
 
     def descend(self, roles: Roles, batch: Batch, objective: DecisionLoss, step: int) -> Metrics:
-        rl, trainer, updates = self._rl, roles.trainer(), []
+        rl, trainer, updates = self.rl, roles.trainer(), []
         if any(row.age for row in batch.rows):  # or the last step would have used up the clip
             batch, _ = trainer.infer(batch, DecisionProbe(rl.noise_level))
         # Of like sizes: a short last minibatch would make a step of noise.
@@ -129,7 +129,7 @@ class Episodic:
         return merge_metrics(updates) | {gap: updates[0][gap]}
 
     def validate(self, roles: Roles, rows: Batch, step: int) -> tuple[Batch, Metrics]:
-        settings = self._rl.validation
+        settings = self.rl.validation
         orders = [Order(r.id, c, settings.seed, r.id < settings.shown) for r, c in _cases(rows)]
         episodes, _ = roles.policy_rollout().play(orders, 0.0, "validating")
         films = [(each, each.kept("film")) for each in episodes if each.order.filmed]

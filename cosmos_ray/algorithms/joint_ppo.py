@@ -62,10 +62,7 @@ class JointLoss(DecisionLoss):
 
 class JointPPO(Episodic):
     recipe_type: ClassVar[type[Recipe]] = JointPPORecipe
-
-    def __init__(self, recipe: JointPPORecipe) -> None:
-        super().__init__(recipe)
-        self.rl = recipe.rl
+    rl: JointPPOSettings
 
     def roles(self) -> dict[str, RoleSpec]:
         roles = super().roles()

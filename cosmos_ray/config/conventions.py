@@ -177,3 +177,14 @@ def preset_values(preset: str | None, is_edge: bool, action_space: Any) -> dict[
         values |= _OF_EDGE_ON_DROID if is_edge else {}
         values |= _OF_POSES_ON_DROID if action_space == "midtrain" else {}
     return values
+
+
+class Client(Section):
+    """The conventions that a robot's side needs. What is unset is as the simulator has it."""
+
+    action_steps: PositiveInt | None = None
+    image_height: Annotated[int, Field(ge=16, le=4096)] = 256
+    camera_keys: Keys | None = None
+    state_keys: Keys | None = None
+    history_length: Annotated[int, Field(ge=0, le=1000)] = 1
+    fps: PositiveInt | None = None

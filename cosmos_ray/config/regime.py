@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PositiveInt
 
 from cosmos_ray.config.base import Section
+from cosmos_ray.config.sizes import whole_latents
 
 FOUR_STEPS = (1.0, 0.9375, 5 / 6, 0.625)
 
@@ -32,7 +33,7 @@ class Chunking(Section):
 
     def whole(self, frames: int) -> int:
         """So many frames of a video, rounded up to the end of a chunk."""
-        return frames + (1 - frames) % (4 * self.size)
+        return whole_latents(frames, self.size)
 
     @property
     def least_frames(self) -> int:

@@ -46,6 +46,6 @@ def canvas_for(tier: str, width: int, height: int) -> tuple[int, int]:
     return size_of(tier, nearest_ratio(tier, width, height))
 
 
-def whole_latents(frames: int) -> int:
-    """Rounded up to 4k + 1."""
-    return frames + (1 - frames) % 4
+def whole_latents(frames: int, chunk: int = 1) -> int:
+    """Rounded up to 4k + 1, where k is a multiple of `chunk`."""
+    return frames + (1 - frames) % (4 * chunk)

@@ -31,13 +31,13 @@ def check_regime(recipe: Recipe, progress: Progress) -> None:
     for key in ("sound", "robot") if card.chunking else ():
         if recipe.data.has(key):
             raise UserError(f"data.{key}: {path} is causal, and makes pictures and video alone.")
-    check_teachers(recipe)
+    check_teachers(recipe, card)
 
 
-def check_teachers(recipe: Recipe) -> None:
+def check_teachers(recipe: Recipe, student: Card) -> None:
     for name, source in recipe:
         if isinstance(source, GeneratorSource) and name != "model":
-            _require_fit(read_card(source, f"{name}.path"), read_card(recipe.model, "model.path"))
+            _require_fit(read_card(source, f"{name}.path"), student)
 
 
 def check_lengths(recipe: Recipe, rows: RowSet, progress: Progress) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from cosmos_ray import extras
 from cosmos_ray.cluster.layout import Demand
 from cosmos_ray.cluster.runtime_env import check_runtime_env
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import Client, Conventions
 from cosmos_ray.config.simulator import MAX_CASES, SimulatorSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.episodes import Sight, Staging
@@ -51,7 +51,7 @@ def demand_of(settings: SimulatorSettings) -> Demand:
     return Demand("simulator", settings.workers, settings.cpus, False, settings.runtime_env)
 
 
-def sight_of(rules: Conventions) -> Sight:
+def sight_of(rules: Conventions | Client) -> Sight:
     """Cameras render at the height that the policy was trained on."""
     return Sight(
         rules.camera_keys, rules.state_keys, rules.image_height, rules.history_length, rules.fps

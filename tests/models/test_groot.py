@@ -231,7 +231,7 @@ def test_what_cannot_be_honoured_is_refused(small, name, changes, message):
 
 
 def test_broken_files_and_unknown_arguments_are_named(small):
-    with pytest.raises(UserError, match="family_args.crop: no such key"):
+    with pytest.raises(UserError, match=r"family_args\.crop: no such key"):
         files.published(small, {"family_args": {"crop": 1}})
     (small / "statistics.json").write_text("{")
     with pytest.raises(UserError, match=r"statistics\.json is not a JSON object"):

@@ -22,6 +22,7 @@ from cosmos_ray.controller.stages.listing import Stage, Staged
 from cosmos_ray.controller.start import with_start
 from cosmos_ray.data.files import training_files, validation_files
 from cosmos_ray.errors import UserError, blamed_on
+from cosmos_ray.models.cosmos3.card import read_card
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.roles import RewardSpec
@@ -78,8 +79,8 @@ def _check_teacher(stage: Stage, staged: Staged, progress: Progress) -> None:
     if inherits and (teacher == START or not REFERENCE.search(teacher)):
         with ExitStack() as stack:
             start = _start_of(staged, stack, progress)
-            recipe = stage.recipe_with(dict.fromkeys(stage.sources, start))
-            check_teachers(pin_models(recipe, progress))
+            recipe = pin_models(stage.recipe_with(dict.fromkeys(stage.sources, start)), progress)
+            check_teachers(recipe, read_card(recipe.model, "model.path"))
 
 
 def dry_run(

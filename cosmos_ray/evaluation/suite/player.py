@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import Client, Conventions
 from cosmos_ray.config.generator import GeneratorSettings
 from cosmos_ray.config.validate import validate_flags
 from cosmos_ray.errors import UserError
 from cosmos_ray.evaluation.suite.served import ServedPilot
-from cosmos_ray.evaluation.suite.settings import OF_A_CLIENT, Client, PlaySettings
+from cosmos_ray.evaluation.suite.settings import OF_A_CLIENT, PlaySettings
 from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
 from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
@@ -18,6 +18,7 @@ from cosmos_ray.models.cosmos3.lora import adapter_file
 from cosmos_ray.models.source import fingerprint, model_folder, sampled_digest
 from cosmos_ray.progress import Progress
 from cosmos_ray.protocols.episodes import Sight
+from cosmos_ray.simulators.cases import sight_of
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,9 @@ class Player:
 
     @property
     def sight(self) -> Sight:
-        own = self.client
-        if not (self.checkpoint or self.served):
-            return Sight((), (), own.image_height)
-        return Sight(own.camera_keys, own.state_keys, own.image_height, own.history_length, own.fps)
+        if self.checkpoint or self.served:
+            return sight_of(self.client)
+        return Sight((), (), self.client.image_height)
 
 
 def player_of(settings: PlaySettings, progress: Progress, weights: bool) -> Player:

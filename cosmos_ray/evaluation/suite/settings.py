@@ -1,29 +1,18 @@
 """What `eval --suite` and `record` play, and who plays it. Each field is a flag."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from cosmos_ray.config.base import Precision, Section, Text
-from cosmos_ray.config.conventions import Keys, Seed
+from cosmos_ray.config.conventions import Client, Keys, Seed
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.config.simulator import Numbers, SimulatorSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.settings import flag
 
-OF_A_CLIENT = ("action_steps", "image_height", "camera_keys", "state_keys", "history_length", "fps")
+OF_A_CLIENT = tuple(Client.model_fields)
 _OF_A_CHECKPOINT = ("revision", "adapter_path", "dtype", "replicas")
-
-
-class Client(Section):
-    """The conventions that a robot's side needs. What is unset is as the simulator has it."""
-
-    action_steps: PositiveInt | None = None
-    image_height: Annotated[int, Field(ge=16, le=4096)] = 256
-    camera_keys: Keys | None = None
-    state_keys: Keys | None = None
-    history_length: Annotated[int, Field(ge=0, le=1000)] = 1
-    fps: PositiveInt | None = None
 
 
 class PlaySettings(Section):

@@ -14,6 +14,7 @@ from cosmos_ray.models.cosmos3.library import whole_transformer
 from cosmos_ray.models.cosmos3.lora import add_adapter
 from cosmos_ray.models.cosmos3.towers import Block
 from cosmos_ray.models.stored import StoredWeights
+from cosmos_ray.models.tuning import plain_name
 from cosmos_ray.parallel.sharding import load_shards
 
 
@@ -41,7 +42,7 @@ def read_share(
     for name, parameter in library.requires_grad_(False).named_parameters():
         in_layer, size = name.startswith("layers."), -(-len(parameter) // shards)
         own = slice(shard * size, (shard + 1) * size) if in_layer else slice(None)
-        source = name.replace(".base_layer", "")
+        source = plain_name(name)
         values = stored.read(source, own) if source in published else parameter[own]
         values = values.to(parameter.dtype, copy=True)  # the files may be replaced
         if in_layer:

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from cosmos_ray.models.cosmos3.card import REGIME, card_of
 from cosmos_ray.models.cosmos3.forcing import Forced
+from cosmos_ray.models.cosmos3.library import empty_generator
 from cosmos_ray.models.cosmos3.packed import PackedFlow
 from cosmos_ray.models.cosmos3.parts import Parts
 from cosmos_ray.models.cosmos3.recorder import Recorder
-from cosmos_ray.models.library import empty_model
 from cosmos_ray.models.stored import StoredWeights
 from cosmos_ray.parallel.divisible import Anatomy, Divisible, Part
 from cosmos_ray.protocols.batch import Fields
@@ -28,7 +28,8 @@ class Cosmos3Generator(nn.Module, Divisible):
 
     def __init__(self, folder: Path, spec: TrainerSpec) -> None:
         super().__init__()
-        self.library, self.stored = empty_model(folder), StoredWeights(empty_model(folder), folder)
+        self.library = empty_generator(folder)
+        self.stored = StoredWeights(empty_generator(folder), folder)
         self._folder, self._spec = folder, spec
         self._recorder: Recorder | None = None
         self.card = card_of(spec.model, spec.adapters.path).taught(spec.regime)

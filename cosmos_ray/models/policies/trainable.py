@@ -34,7 +34,6 @@ class TrainablePolicy(nn.Module):
         self.family = empty_policy(folder, spec.robot.conventions(), *pipeline)
         self.library, self._stored = self.family.library, PolicyWeights(self.family)
         self.units = nn.ModuleList(self.family.blocks())
-        self._names = list(self.library.state_dict())
         if spec.value_head:
             with init_empty_weights():
                 self.library.value_head = value_head(self.family.feature_size)
@@ -47,7 +46,8 @@ class TrainablePolicy(nn.Module):
         """Each stored tensor's file, and by the model's names their stored keys."""
         if not self._from_scratch:
             return self._stored.file_of, self._stored.keys
-        return dict.fromkeys(self._names, "model.safetensors"), self._stored.own_keys
+        keys = self._stored.own_keys
+        return dict.fromkeys(keys, "model.safetensors"), keys
 
     def prepare(self, fields: Fields, device: torch.device) -> Fields:
         return fields

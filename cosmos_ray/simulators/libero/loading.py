@@ -8,13 +8,13 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
 from cosmos_ray import extras
 from cosmos_ray.errors import UserError
+from cosmos_ray.processes import environment
 from cosmos_ray.simulators.libero import graphics
 
 
@@ -31,15 +31,15 @@ def load() -> str:
         os.environ.setdefault(name, value)
     # Without this module robosuite warns, and opens a log in /tmp that another user may own.
     sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
+    variables = {
+        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR", scratch),
+        # robosuite imports its backend at once. Under "glx" that needs no library.
+        "MUJOCO_GL": backend if graphics.is_installed(backend) else "glx",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
     with (
         tempfile.TemporaryDirectory() as config,
-        _variables(
-            LIBERO_CONFIG_PATH=config,
-            MPLCONFIGDIR=os.environ.get("MPLCONFIGDIR", scratch),
-            # robosuite imports its backend at once. Under "glx" that needs no library.
-            MUJOCO_GL=backend if graphics.is_installed(backend) else "glx",
-            OPENBLAS_NUM_THREADS="1",
-        ),
+        environment(variables | {"LIBERO_CONFIG_PATH": config}),
         warnings.catch_warnings(action="ignore", category=SyntaxWarning),  # robosuite's logo
         redirect_stdout(io.StringIO()),  # LIBERO asks its question only on a terminal
     ):
@@ -68,16 +68,3 @@ def _scratch() -> str:
     if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022:
         return str(folder)
     return tempfile.mkdtemp(prefix="cosmos-ray-libero-")
-
-
-@contextmanager
-def _variables(**changes: str) -> Iterator[None]:
-    """As `processes.environment`, which needs psutil."""
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(before)

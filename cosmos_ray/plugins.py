@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -69,6 +70,17 @@ def describe_failure(error: BaseException) -> str:
     ]
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
+
+
+@contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Around a user's code. Its own `UserError` passes as it is."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}: {describe_failure(error)}") from error
 
 
 _LIBRARIES = (sys.prefix + "/lib", sys.base_prefix + "/lib")

@@ -2,7 +2,7 @@
 
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.errors import UserError, did_you_mean
-from cosmos_ray.plugins import describe_failure, load_object
+from cosmos_ray.plugins import failing_as, load_object
 from cosmos_ray.protocols.batch import Example
 from cosmos_ray.rewards.builtin import BUILTIN
 from cosmos_ray.rewards.pixels import PIXELS
@@ -33,26 +33,14 @@ class RewardFunction:
         self._scorer.check_columns_exist()
 
     def load(self, settings: RewardSettings) -> None:
-        try:
+        with failing_as(f"rl.reward: loading {self._label} failed"):
             self._scorer.load(settings)
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(
-                f"rl.reward: loading {self._label} failed: {describe_failure(error)}"
-            ) from error
 
     def __call__(self, *groups: Candidates) -> list[Score]:
         for group in groups:
             self._check_reads(bool(group.videos))
-        try:
+        with failing_as(f"rl.reward: {self._label} failed on {origin_of(groups)}"):
             return self._scorer.score(groups)
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(
-                f"rl.reward: {self._label} failed on {origin_of(groups)}: {describe_failure(error)}"
-            ) from error
 
     def _check_reads(self, pictures: bool) -> None:
         if pictures and self._scorer.reads == "text":

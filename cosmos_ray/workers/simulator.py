@@ -7,7 +7,7 @@ import numpy as np
 
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.errors import UserError
-from cosmos_ray.plugins import describe_failure
+from cosmos_ray.plugins import describe_failure, failing_as
 from cosmos_ray.protocols.batch import Payload
 from cosmos_ray.protocols.episodes import Offer, Order, Report, Staging
 from cosmos_ray.simulators.lane import Lane
@@ -19,12 +19,8 @@ class SimulatorWorker:
         self._lanes: dict[int, Lane] = {}
 
     def describe(self) -> tuple[Offer, Payload]:
-        try:
+        with failing_as("The simulator did not start"):
             return self._lane(0).offer, {}
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"The simulator did not start: {describe_failure(error)}") from error
 
     def turn(
         self, moves: Mapping[int, Order | np.ndarray | None]

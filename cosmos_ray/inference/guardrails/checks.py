@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import classifier, nvidia
 from cosmos_ray.inference.guardrails.base import Check, Finding
 from cosmos_ray.inference.guardrails.blocklist import Blocklist
 from cosmos_ray.inference.guardrails.settings import GuardrailSettings
-from cosmos_ray.plugins import describe_failure
+from cosmos_ray.plugins import failing_as
 
 if TYPE_CHECKING:
     import torch
@@ -86,17 +85,11 @@ class Guardrails:
 
         visits = self._offload and check.model is not None
         try:
-            if visits:
-                check.model.to(self._device)
-            with torch.no_grad():
-                return Verdict(check.name, stage, *judge(content))
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(
-                f"The guardrail {check.name} gave no verdict on the {stage}: "
-                f"{describe_failure(error)}"
-            ) from error
+            with failing_as(f"The guardrail {check.name} gave no verdict on the {stage}"):
+                if visits:
+                    check.model.to(self._device)
+                with torch.no_grad():
+                    return Verdict(check.name, stage, *judge(content))
         finally:
             if visits:
                 check.model.to("cpu")

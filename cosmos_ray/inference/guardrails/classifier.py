@@ -10,7 +10,7 @@ from typing import Any
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails.base import Check, Finding
 from cosmos_ray.inference.guardrails.settings import CLASSIFIER_FLAG
-from cosmos_ray.plugins import anchor, describe_failure, load_object
+from cosmos_ray.plugins import anchor, failing_as, load_object
 from cosmos_ray.storage import checksum
 
 
@@ -31,12 +31,8 @@ def identity(reference: str) -> list[str]:
 def load(reference: str) -> Check:
     classifier = load_object(reference, CLASSIFIER_FLAG)
     if inspect.isclass(classifier):
-        try:
+        with failing_as(f"{CLASSIFIER_FLAG}: building {reference} failed"):
             classifier = classifier()
-        except Exception as error:
-            raise UserError(
-                f"{CLASSIFIER_FLAG}: building {reference} failed: {describe_failure(error)}"
-            ) from error
     on_text, on_frames = _judges(classifier, reference)
     return Check(
         "classifier",

@@ -1,7 +1,6 @@
 """How completions are drawn and scored."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +14,7 @@ from pydantic import (
 
 from cosmos_ray.config.base import Device, GroupSettings, ImportPath, Section, listed
 from cosmos_ray.errors import UserError
+from cosmos_ray.storage import locate
 
 
 class Sampling(Section):
@@ -94,8 +94,8 @@ class RewardTerm(Section):
         """A reward model's folder, valid from any working directory."""
         for key in ("path", "processor") if self.function == "model" else ():
             path = self.args.get(key)
-            if isinstance(path, str) and path and (folder := Path(path).expanduser()).is_dir():
-                self.args[key] = str(folder.resolve())
+            if isinstance(path, str) and path and "://" not in path and locate(path).is_dir():
+                self.args[key] = str(locate(path))
         return self
 
     @property

@@ -13,7 +13,7 @@ from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.sampling import RewardSettings, RewardTerm
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError, did_you_mean
-from cosmos_ray.models.source import TOKENIZER_FILES, model_files, model_folder
+from cosmos_ray.models.source import TOKENIZER_FILES, is_local, model_files, model_folder
 from cosmos_ray.rewards.scorer import parse_args
 
 _PROCESSOR_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
@@ -48,7 +48,7 @@ class Pretrained:
                 f"{self.where}: args.{min(given)} has no effect on a {self.architecture}. "
                 "Remove it."
             )
-        if Path(self.args.path).expanduser().exists():
+        if is_local(ModelSource(path=self.args.path)):
             self._check_has_weights(self._files)
 
     @cached_property

@@ -13,7 +13,7 @@ from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.policies.base import Inputs
 from cosmos_ray.models.policies.groot.layout import CONFIG, Arguments, Layout
-from cosmos_ray.models.source import model_folder, read_json
+from cosmos_ray.models.source import is_local, model_folder, read_json
 from cosmos_ray.protocols.policy import Observation
 
 BACKBONE = "backbone"  # the folder of an export that has the backbone's config and tokenizer
@@ -101,7 +101,7 @@ def _backbone_folder(layout: Layout, arguments: Arguments) -> Path:
     if arguments.backbone:
         return model_folder(ModelSource(path=arguments.backbone), False, "family_args.backbone")
     name, revision = layout.config.model_name, layout.config.model_revision
-    source = ModelSource(path=name, revision=None if Path(name).is_dir() else revision)
+    source = ModelSource(path=name, revision=None if is_local(ModelSource(path=name)) else revision)
     try:
         return model_folder(source, False, f"model_name in {layout.path(CONFIG)}")
     except UserError as error:

@@ -23,6 +23,12 @@ def check_regime(recipe: Recipe, progress: Progress) -> None:
             f"warning: {path} is distilled to {len(card.sigmas)} steps, and {recipe.algorithm} "
             "will undo the distillation. Train the model that it came from, and distil that again."
         )
+    guided = {recipe.rollout.guidance, recipe.validation_sampling().guidance} != {1}
+    if card.sigmas and guided and not recipe.needs_many_steps:
+        raise UserError(
+            f"rollout.guidance, rl.validation.sampling.guidance: {path} is distilled to "
+            f"{len(card.sigmas)} steps, unguided. Set them to 1."
+        )
     if card.chunking and recipe.distils and recipe.data.num_frames != card.chunking.clip_frames:
         progress.say(
             f"warning: {path} learned its chunks on clips of {card.chunking.clip_frames} frames. "

@@ -181,6 +181,13 @@ def test_ordinary_training_of_a_distilled_model_warns(recipe, cosmos3, plain):
     )
 
 
+@pytest.mark.parametrize("key", ["rollout.guidance", "rl.validation.sampling.guidance"])
+def test_a_distilled_model_is_not_guided_towards_a_reward(tmp_path, cosmos3, key):
+    recipe = world.write_world_recipe(tmp_path, cosmos3("distilled"), "nft")
+    with pytest.raises(UserError, match="is distilled to 4 steps, unguided"):
+        dry_run(recipe, "rl.validation.enabled=true", f"{key}=2")
+
+
 def test_a_teacher_must_take_many_steps_and_share_the_latents(recipe, causal, plain, tmp_path):
     with pytest.raises(UserError, match=r"teacher\.path: .* is distilled itself"):
         dry_run(recipe, *keys("dmd", causal))

@@ -39,8 +39,7 @@ def write_world_recipe(folder, checkpoint, algorithm="flow_sft", rows=6):
     extra = {
         "flow_sft": lambda at: {"video" if at % 2 else "image": files[at].name},
         "flow_dpo": lambda at: {"winner_video": files[at].name, "loser_video": files[at + 2].name},
-        "nft": lambda at: {},
-    }[algorithm]
+    }.get(algorithm, lambda at: {})
     path = write_rows(folder / "rows.jsonl", [row | extra(at) for at, row in enumerate(prompts)])
     recipe = {
         "algorithm": algorithm,
@@ -51,7 +50,7 @@ def write_world_recipe(folder, checkpoint, algorithm="flow_sft", rows=6):
         "trainer": {"threads": 1},
         "rl": {"max_steps": 2, "batch_per_replica": 3, "optimizer": {"lr": 0.003}},
     }
-    if algorithm == "nft":
+    if algorithm in ("nft", "flow_grpo"):
         recipe["rollout"] = {"num_steps": 2, "threads": 1}
         recipe["rl"] |= {"reward": "sharpness", "group_size": 3}
     (folder / "world.yaml").write_text(json.dumps(recipe))

@@ -27,13 +27,15 @@ def saved_state(run, step):
     return state
 
 
-@pytest.mark.parametrize("algorithm", ["flow_sft", "flow_dpo", "nft"])
+@pytest.mark.parametrize("algorithm", ["flow_sft", "flow_dpo", "nft", "flow_grpo"])
 def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, cosmos3, algorithm):
     recipe = world.write_world_recipe(tmp_path, cosmos3("edge"), algorithm)
     overrides = [AVERAGED, "rl.max_steps=5", "rl.validation={enabled: true, shown: 1}"]
     overrides += ["rollout.num_steps=2", "rl.validation.every_steps=2"]
     if algorithm == "nft":
         overrides += ["rl.old={update_every: 2, decay: 0.5}", "rl.adapters.rank=2"]
+    if algorithm == "flow_grpo":
+        overrides += ["rl.epochs=2", "rl.kl_beta=0.1"]
     whole = train(recipe, *overrides, f"job.output_dir={tmp_path}/whole").output_dir
     assert not train(recipe, *overrides, progress=Transcriber(stop_after=3)).finished
     resumed = train(recipe, *overrides).output_dir
@@ -142,12 +144,14 @@ def test_flow_matching_and_dpo_learn(tmp_path):
     assert accuracies[0] == 0.5 and accuracies[-1] > 0.75
 
 
-def test_nft_learns(tmp_path):
+@pytest.mark.parametrize("recipe", ["nft/quickstart", "flow_grpo/quickstart"])
+def test_a_reward_is_learned(tmp_path, recipe):
     (tmp_path / "red.py").write_text("def red(video):\n    return video[..., 0].mean() / 255\n")
     overrides = [f"model.path={support.ROOT}/recipes/models/shapes", "model.from_scratch=true"]
     overrides += [f"rl.reward={tmp_path}/red.py:red", "rl.max_steps=20", "rollout.num_steps=2"]
     overrides += ["rl.batch_per_replica=16", "rl.optimizer.lr=0.002", "rl.validation.max_samples=8"]
-    overrides += ["rl.optimizer.schedule=constant"]
-    run = train("nft/quickstart", *SMALL, *overrides, f"job.output_dir={tmp_path}/run").output_dir
+    overrides += ["rl.optimizer.schedule=constant", "rl.group_size=8"]
+    overrides += ["rl.mini_batch_per_replica=0"] * ("grpo" in recipe)
+    run = train(recipe, *SMALL, *overrides, f"job.output_dir={tmp_path}/run").output_dir
     before, after = history(run, "val/reward_mean")
     assert after > before + 0.1

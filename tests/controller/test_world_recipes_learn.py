@@ -1,4 +1,4 @@
-"""The generator's quick starts, under their own settings: the last three go on from the first."""
+"""The generator's quick starts, under their own settings: the others go on from the first."""
 
 import itertools
 import math
@@ -41,8 +41,8 @@ def test_fresh_samples_have_the_prompted_colour(drawing, tmp_path):
     assert share >= 0.8
 
 
-@pytest.mark.parametrize("recipe", ["nft/quickstart", "nft/motion"])
-def test_nft_raises_the_reward_on_held_out_prompts(drawing, tmp_path, recipe):
+@pytest.mark.parametrize("recipe", ["nft/quickstart", "nft/motion", "flow_grpo/quickstart"])
+def test_the_reward_rises_on_held_out_prompts(drawing, tmp_path, recipe):
     run(recipe, tmp_path, f"model.path={drawing}")
     means, deviations = (history(tmp_path, f"val/reward_{name}") for name in ("mean", "std"))
     error = math.hypot(deviations[0], deviations[-1]) / math.sqrt(4 * 24)  # prompts, samples

@@ -17,6 +17,8 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from cosmos_ray.extras import MODULES
+
 ROOT = Path(__file__).resolve().parents[1]
 SHOWN = ("torch", "ray", "transformers", "diffusers", "numpy", "av", "opencv-python-headless")
 EXPORT = "outputs/grpo_quickstart/export"
@@ -61,7 +63,7 @@ def checked_wheel(user: User, home: Path) -> Path:
 
 
 def check_extras(user: User) -> None:
-    """Each one is named with a command, and the command of one is tried."""
+    """A missing one is named with a command. All of them resolve, and one is installed."""
     (user.folder / "sample.json").write_text('{"name": "a", "prompt": "A cat."}')
     commands = {}
     for extra, words in NEEDING.items():
@@ -69,6 +71,8 @@ def check_extras(user: User) -> None:
         named = re.search(rf"`([^`]*cosmos-ray\[{extra}\][^`]*)`", said)
         assert named and "Traceback" not in said, f"{extra} is not named as it should be"
         commands[extra] = named[1]
+    for extra in MODULES:  # beside the newest libraries, a resolver may choose very old ones
+        user.run("sh", "-c", commands["tune"].replace("[tune]", f"[{extra}]") + " -q --dry-run")
     user.run("sh", "-c", commands["tune"])
     user.run("cosmos-ray", *NEEDING["tune"].split())
 

@@ -65,17 +65,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cosmos_ray.serving import launch
-    from cosmos_ray.serving.app import posts_for
-    from cosmos_ray.serving.catalog import describe_all
-
     if not 0 < arguments.port < 2**16:
         raise UserError(f"--port: {arguments.port} is not between 1 and 65535.")
-    launch.check_address(arguments.host)
-    settings, address = settings_from(arguments), (arguments.host, arguments.port)
-    models = describe_all(settings)
-    # This checks the scaling and the layouts before Ray starts.
-    posts_for(models, settings.app, "cpu" if settings.app.device == "cpu" else "cuda")
+    with Console(errors=True) as console:
+        from cosmos_ray.serving import launch
+        from cosmos_ray.serving.app import posts_for
+        from cosmos_ray.serving.catalog import describe_all
+
+        launch.check_address(arguments.host)
+        settings, address = settings_from(arguments), (arguments.host, arguments.port)
+        console.doing(f"looking at {', '.join(settings.models)}")
+        models = describe_all(settings)
+        # This checks the scaling and the layouts before Ray starts.
+        posts_for(models, settings.app, "cpu" if settings.app.device == "cpu" else "cuda")
     lines = launch.addresses(settings.app, models, *address)
     if arguments.dry_run:
         Console().say("\n".join(lines))

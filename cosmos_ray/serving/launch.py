@@ -76,6 +76,7 @@ def run(
     _require_free(*address)
     with ExitStack() as stack:
         with console:
+            console.say(f"starting {', '.join(model.name for model in models)}")
             unset = {k: v for k, v in _FOR_AN_EMBEDDED_RAY.items() if k not in os.environ}
             stack.enter_context(environment(unset))
             stack.enter_context(ray_session(cluster, console))

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cosmos_ray.models.cosmos3.hopper import Kernel, hopper_kernel
 from cosmos_ray.models.cosmos3.towers import Heads, Keys
+from cosmos_ray.models.soundness import is_sound
 
 # cuDNN's kernel is the fastest, but it is built anew for every pair of lengths.
 CUDNN_FROM_TOKENS = 512
@@ -20,6 +22,8 @@ def attend(
     heads: Heads, lengths: Sequence[int], known: Sequence[Sequence[Keys]] | None = None
 ) -> Tensor:
     """Rows of these lengths lie end to end. Without keys `known` before, they are causal text."""
+    if _may_use_hopper(heads.query) and (kernel := sound_hopper_kernel(heads.query.device)):
+        return _all_rows(kernel, heads, lengths, known)
     outputs = []
     rows = zip(*(states.split(list(lengths)) for states in heads[:3]), strict=True)
     for row, (query, key, value) in enumerate(rows):
@@ -41,21 +45,40 @@ def kernels_for(hidden: Tensor, longest: int) -> AbstractContextManager[object]:
 
 @cache
 def unsound_kernels(device: torch.device) -> tuple[SDPBackend, ...]:
-    """On new cards, a kernel has been known to run without complaint and return noise."""
-    seeded = torch.Generator().manual_seed(0)
-    sizes = ((192, 8), (320, 2), (320, 2))
-    query, key, value = (torch.randn(*size, 128, generator=seeded).bfloat16() for size in sizes)
-    expected = _one_row(query.float(), key.float(), value.float())
-    states = query.to(device), key.to(device), value.to(device)
+    def by(kernel: SDPBackend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
+            return _one_row(query, key, value)
 
-    def is_wrong(kernel: SDPBackend) -> bool:
-        try:
-            with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
-                return not torch.allclose(_one_row(*states).float().cpu(), expected, atol=0.03)
-        except RuntimeError:
-            return True
+    return tuple(each for each in _FUSED if not is_sound(each.name, partial(by, each), device))
 
-    return tuple(filter(is_wrong, _FUSED))
+
+@cache
+def sound_hopper_kernel(device: torch.device) -> Kernel | None:
+    if not (kernel := hopper_kernel(device)):
+        return None
+
+    def by_it(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return kernel(query, key, value, [len(query)], [len(key)], False)
+
+    return kernel if is_sound("FlashAttention 3", by_it, device) else None
+
+
+def _may_use_hopper(query: Tensor) -> bool:
+    """That kernel has no backward pass."""
+    return query.is_cuda and query.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+
+
+def _all_rows(
+    kernel: Kernel, heads: Heads, lengths: Sequence[int], known: Sequence[Sequence[Keys]] | None
+) -> Tensor:
+    query, key, value = heads[:3]
+    if known is None:
+        return kernel(query, key, value, lengths, lengths, True).flatten(1)
+    own = zip(key.split(list(lengths)), value.split(list(lengths)), strict=True)
+    by_row = [[*before, last] for before, last in zip(known, own, strict=True)]
+    seen = [sum(len(keys) for keys, _ in row) for row in by_row]
+    key, value = map(torch.cat, zip(*(pair for row in by_row for pair in row), strict=True))
+    return kernel(query, key, value, lengths, seen, False).flatten(1)
 
 
 def _one_row(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow
 from cosmos_ray.models.cosmos3.towers import Heads, Keys
-from cosmos_ray.models.language.attention import Segments, flash_attention
+from cosmos_ray.models.language.attention import Segments, flash_attention, has_flash
 from cosmos_ray.parallel.divisible import Part
 from cosmos_ray.protocols.flow import FlowQuery, FlowRow
+from cosmos_ray.protocols.model import MicroBatch
 
 _OTHER_WAYS_IN = ("action_proj_in", "action_modality", "audio_proj_in", "audio_modality")
 
@@ -103,12 +104,11 @@ class Packing:
 
         self._frozen: Tensor | None = None
         self._device = like.device
-        self._causal, self._flash = causal, like.is_cuda and like.dtype != torch.float32
+        self._causal, self._flash = causal, like.dtype != torch.float32 and has_flash(like.device)
         if self._flash:
-            lengths = [[len(row) for row in rows] for rows in (queries, keys)]
-            bounds = (on_device(np.cumsum([0, *each], dtype=np.int32)) for each in lengths)
-            longest = (torch.empty(max(each), 0) for each in lengths)
-            self._segments = Segments(on_device(np.concatenate(keys)), *bounds, *longest)
+            new, seen = ([len(row) for row in rows] for rows in (queries, keys))
+            micro = MicroBatch([], [], like.device)
+            self._segments = Segments.along(np.concatenate(keys), new, seen, micro, True)
             return
         # Rows with as many queries run as a batch, in which only the keys are padded.
         alike: dict[int, list[int]] = {}

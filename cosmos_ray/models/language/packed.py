@@ -62,6 +62,8 @@ def packed_states(
         inputs = _embed(library, packed.tokens[own], pictures, micro, part.layers)
     if carried is not None:  # with nothing times the embeddings, all ranks reduce alike
         inputs["inputs_embeds"] = carried[None] + 0 * inputs.get("inputs_embeds", 0)
+    # As a view of fewer dimensions, it would have the first block compiled apart from the others.
+    inputs["inputs_embeds"] = inputs["inputs_embeds"].clone()
     grid = config.model_type in GRID_TYPES
     positions = _grid_positions(library, rows, packed)[:, None] if grid else packed.positions[None]
     return library.get_decoder()(
@@ -78,7 +80,7 @@ def varying_in_block(
 ) -> Iterator[tuple[Tensor, int]]:
     by_token = (hidden, rest["position_ids"], *position_embeddings)
     yield from ((tensor, 1) for tensor in by_token if tensor is not None)
-    yield from ((tensor, 0) for tensor in segments)
+    yield from ((tensor, 0) for tensor in segments if isinstance(tensor, Tensor))
 
 
 def _embed(

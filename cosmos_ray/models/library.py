@@ -7,14 +7,13 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
 
-from cosmos_ray.errors import UserError
+from cosmos_ray.models.language.kinds import config_in, unusable
 from cosmos_ray.models.source import is_diffusers
 
 
@@ -24,8 +23,8 @@ def empty_model(folder: Path) -> Any:
         from cosmos_ray.models.cosmos3.library import empty_generator
 
         return empty_generator(folder)
+    config = config_in(folder)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise ValueError("its weights are quantized")
         if config.is_encoder_decoder:
@@ -34,8 +33,7 @@ def empty_model(folder: Path) -> Any:
         with init_empty_weights(include_buffers=False):
             model = kind.from_config(config, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(f"Cannot use {folder} as a language model: {reason}") from None
+        raise unusable(folder, str(error)) from None
     model.tie_weights()  # moving to the meta device untied them
     return model.eval()  # dropout would set the trainer apart from the sampler
 

@@ -76,6 +76,8 @@ class Division:
 
         if self.mesh.pipeline is None:
             for micro in micros:
+                if self.mesh.world.size == 1:
+                    sharding.keep_whole(model, micro is not micros[-1])
                 loss = compute(micro)
                 if torch.is_grad_enabled():
                     loss.backward()

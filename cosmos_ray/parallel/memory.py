@@ -127,9 +127,10 @@ class Inventory:
         neighbours = (stage > 0) + (stage < parallel.pp - 1)
         buffers = neighbours * PASSES_PER_STAGE * parallel.pp * width
         logits = own * anatomy.vocabulary * (stage == parallel.pp - 1)
+        held = logits * (compiled and self._learns and not settings.activation_checkpointing)
         logits = min(logits, MAX_LOGITS[device]) if self.packs_rows else logits
         passing = max(own * layer, logits * (2 if compiled else 5))
-        return own * (kept * self._learns + buffers) + passing
+        return own * (kept * self._learns + buffers) + max(held - logits, 0) + passing
 
 
 def _weight(parameter: nn.Parameter, split: bool = False, repeated: bool = False) -> _Weight:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from cosmos_ray.parallel.mesh import Mesh
@@ -41,6 +41,13 @@ def shard(model: Model, mesh: Mesh, compute: torch.dtype, absent: Set[str]) -> N
             make_unit(part, across_tensor=True)
         make_unit(block, across_tensor=False)
     make_unit(model, across_tensor=True)
+
+
+def keep_whole(model: Any, keep: bool) -> None:
+    """Past the next backward pass. A lone rank then casts its weights once for all its passes."""
+    if isinstance(model, FSDPModule):
+        model.set_reshard_after_backward(not keep)
+        model.set_requires_gradient_sync(not keep)
 
 
 def release_gathered(model: Any) -> None:

@@ -14,6 +14,7 @@ def main(*overrides):
         "algorithm": "sft",
         "model": {"path": w.language_model()},
         "cluster": {"device": "cuda"},
+        "trainer": {"micro_batch_tokens": 16384},
         "data": {"chat_template": False, "max_length": 2048},
         "rl": {"max_steps": STEPS, "batch_per_replica": w.SFT_ROWS_PER_STEP, "save_final": False},
     }

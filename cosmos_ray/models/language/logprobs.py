@@ -52,14 +52,16 @@ def score_in_chunks(
     head: Tensor,
     wanted: Wanted,
     scorer: Scorer = score_hidden,
+    keep: bool = False,
 ) -> TokenScores:
+    """`keep` holds the logits for the backward pass, rather than computing them again."""
     chunks = -(-len(targets) * len(head) // MAX_LOGITS[hidden.device.type])
     tops = [None] * chunks if top_ids is None else top_ids.tensor_split(chunks)
     pieces = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), tops, strict=True)
     scores = []
     for index, piece in enumerate(pieces):
         # The backward pass starts with the last chunk, so that one need not be recomputed.
-        if torch.is_grad_enabled() and index < chunks - 1:
+        if torch.is_grad_enabled() and index < chunks - 1 and not keep:
             scores.append(checkpoint(scorer, *piece, head, wanted, use_reentrant=False))
         else:
             scores.append(scorer(*piece, head, wanted))

@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from cosmos_ray.config.training import ParallelSettings
 from cosmos_ray.models.compilation import compile_for_any_length
 from cosmos_ray.models.language.foreign import Retokenizer
+from cosmos_ray.models.language.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.logprobs import (
     Scorer,
     Wanted,
@@ -41,8 +42,6 @@ from cosmos_ray.protocols.model import MicroBatch, TokenQuery, TokenScores, Valu
 from cosmos_ray.protocols.roles import TrainerSpec
 from cosmos_ray.protocols.tokens import TokenRow
 
-# The other kinds depend on the longest row of a pass.
-_FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 _UNCOMPILED = ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text")  # shapes follow the data
 
 
@@ -50,7 +49,8 @@ class LanguageModel(nn.Module, Divisible):
     # Decoders whose tokens meet only where packing keeps rows apart, and whose logits are a plain
     # product with the head.
     packable: ClassVar[tuple[str, ...]] = (
-        *("llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text", "cosmos3_edge_text"),
+        *DENSE_TYPES,
+        *("qwen3_vl_text", "cosmos3_edge_text"),
         *_UNCOMPILED,
     )
 
@@ -60,6 +60,7 @@ class LanguageModel(nn.Module, Divisible):
         self.stored = StoredWeights(empty_model(folder), folder)
         self._folder, self._spec = folder, spec
         self._scorer: Scorer = score_hidden
+        self._recomputes = False
         self._retokenizer = spec.foreign and Retokenizer(spec.model, *spec.foreign)
         text, layers = library.config.get_text_config(), len(_layers(library.get_decoder()))
         self.anatomy = Anatomy.of(text, layers, text.vocab_size * (not spec.value_head))
@@ -112,6 +113,7 @@ class LanguageModel(nn.Module, Divisible):
                 block.forward = compile_for_any_length(block.forward, varying_in_block)
 
     def checkpoint_activations(self) -> None:
+        self._recomputes = True
         for layer in _layers(self.library):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
@@ -199,7 +201,10 @@ class LanguageModel(nn.Module, Divisible):
             return TokenScores(**score_logits(outputs, targets, query.top_ids, wanted))
         top_ids = None if query.top_ids is None else context.part(query.top_ids)
         own = context.part(outputs), context.part(targets), top_ids
-        scores = score_in_chunks(*own, head, wanted, self._scorer)
+        # Compiled, and asked for nothing else, the scorer holds only the logits as they came.
+        plain = not (query.entropy or query.top_k) and top_ids is None
+        keep = plain and self._scorer is not score_hidden and not self._recomputes
+        scores = score_in_chunks(*own, head, wanted, self._scorer, keep)
         made = {name: each for name, each in scores._asdict().items() if each is not None}
         return TokenScores(**{n: context.joined(each, len(targets)) for n, each in made.items()})
 
@@ -217,8 +222,7 @@ class LanguageModel(nn.Module, Divisible):
         return (
             (not sees(config) or config.model_type in GRID_TYPES + TILE_TYPES)
             and text.model_type in self.packable
-            and not getattr(text, "sliding_window", None)
-            and text.rope_parameters["rope_type"] in _FIXED_ROPE
+            and attends_plainly(text)
         )
 
 

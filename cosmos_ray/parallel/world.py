@@ -1,6 +1,7 @@
 """The process group of one role's ranks: NCCL on GPUs, gloo on CPUs."""
 
 import os
+import socket
 import tempfile
 import uuid
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from cosmos_ray.config.base import Device
-from cosmos_ray.errors import UserError
+from cosmos_ray.errors import Fault, UserError
 
 # The controller's deadline comes first, and names the rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
+CONNECT_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class World:
             self._store = dist.FileStore(rendezvous.file, self.size)
         elif self._store is None:
             assert rendezvous.host is not None and rendezvous.port is not None
-            self._store = dist.TCPStore(rendezvous.host, rendezvous.port, self.size)
+            self._store = _connect(rendezvous.host, rendezvous.port, self.size)
         return self._store
 
     def join(self, rendezvous: Rendezvous) -> None:
@@ -89,6 +91,18 @@ class World:
             )
         # Saving runs beside training, so its collectives need a group of their own.
         self.storage_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+
+def _connect(host: str, port: int, size: int) -> dist.Store:
+    """The host listens already, so only the network can be in the way."""
+    try:
+        socket.create_connection((host, port), CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        raise Fault(
+            f"A rank cannot reach its group's first rank at {host}:{port} ({error}). The nodes "
+            "must reach each other on all ports, at the addresses that Ray has for them."
+        ) from None
+    return dist.TCPStore(host, port, size)
 
 
 def keep_to_loopback() -> None:

@@ -4,17 +4,18 @@ import functools
 import os
 import secrets
 import shutil
+import signal
 import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.processes import environment
+from cosmos_ray.processes import environment, kill_descendants
 from cosmos_ray.progress import Progress
 
 EMBEDDED_LABEL = "cosmos-ray/embedded"
@@ -30,33 +31,43 @@ _PROJECT_ROOT = str(Path(__file__).resolve().parents[2])
 @contextmanager
 def ray_session(settings: ClusterSettings, progress: Progress) -> Iterator[None]:
     """Use the caller's connection, else `cluster.address` or RAY_ADDRESS, else an embedded Ray."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-        return
-    address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
-    with ExitStack() as stack:
-        env_vars = {}
-        if address == "local":
-            progress.doing("starting Ray")
-            address = stack.enter_context(_embedded_head(settings.dashboard, progress))
-            env_vars = {"HOME": str(Path.home())}  # actors keep the user's caches
-        progress.doing(f"connecting to Ray at {address}")
-        import ray
-
-        try:
-            ray.init(address=address, runtime_env={"env_vars": env_vars}, logging_level="ERROR")
-        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
-            raise UserError(f"cluster.address: cannot connect to {address}: {error}") from error
-        stack.callback(ray.shutdown)
+    with coming_session(settings, progress) as connect:
+        connect()
         yield
 
 
 @contextmanager
-def _embedded_head(dashboard: bool, progress: Progress) -> Iterator[str]:
+def coming_session(settings: ClusterSettings, progress: Progress) -> Iterator[Callable[[], None]]:
+    """The same in two steps: an embedded Ray starts at once, while the caller does other work."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield lambda: None
+        return
+    given = settings.address or os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        head = given == "local" and stack.enter_context(_embedded_head(settings, progress))
+
+        def connect() -> None:
+            address = head() if head else given
+            env_vars = {"HOME": str(Path.home())} if head else {}  # actors keep the user's caches
+            progress.doing(f"connecting to Ray at {address}")
+            import ray
+
+            try:
+                ray.init(address=address, runtime_env={"env_vars": env_vars}, logging_level="ERROR")
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise UserError(f"cluster.address: cannot connect to {address}: {error}") from error
+            stack.callback(ray.shutdown)
+
+        yield connect
+
+
+@contextmanager
+def _embedded_head(settings: ClusterSettings, progress: Progress) -> Iterator[Callable[[], str]]:
+    """Gives what waits for its address."""
     # Without this file in its HOME, Ray's head asks the cloud metadata service where it runs.
     home = Path(tempfile.mkdtemp(prefix="cosmos-ray-"))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    log = home / "head.log"
+    log, dashboard = home / "head.log", settings.dashboard
     with environment(_ON_LOOPBACK | _token(home)), _loopback_only(), log.open("w") as errors:
         search_path = [_PROJECT_ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
         head = subprocess.Popen(
@@ -77,19 +88,34 @@ def _embedded_head(dashboard: bool, progress: Progress) -> Iterator[str]:
             start_new_session=True,
         )
         assert head.stdin and head.stdout
-        try:
-            with log.open() as reasons:
-                if not (reply := head.stdout.readline().split()):
-                    raise RunError(f"Ray did not start:\n{reasons.read()[-2000:]}")
+        replies, reasons, reply = head.stdout, log.open(), list[str]()
+
+        def address() -> str:
+            progress.doing("starting Ray")
+            reply.extend(replies.readline().split())
+            if not reply:
+                raise RunError(f"Ray did not start:\n{reasons.read()[-2000:]}")
             if dashboard:
                 token = os.environ.get("RAY_AUTH_TOKEN_PATH", "$RAY_AUTH_TOKEN")
                 progress.say(f"Ray dashboard: http://{reply[1]} (its token is in {token})")
-            yield reply[0]
+            return reply[0]
+
+        try:
+            yield address
         finally:
+            reasons.close()
+            if not reply:  # it may be in the middle of its start, and is not waited for
+                _end_at_once(head)
             head.stdin.close()
             head.wait()
             head.stdout.close()
             shutil.rmtree(home, ignore_errors=True)
+
+
+def _end_at_once(head: "subprocess.Popen[str]") -> None:
+    head.send_signal(signal.SIGSTOP)  # so that it starts nothing more
+    kill_descendants(head.pid)
+    head.kill()
 
 
 def ray_token() -> str:

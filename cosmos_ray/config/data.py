@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from cosmos_ray.config.base import ImportPath, Section, Text
 
@@ -61,7 +68,7 @@ class DataSettings(DataSource):
     template_args: dict[str, Any] = {}
     overlong: Literal["error", "skip"] = "error"
     shuffle: bool = True
-    workers: PositiveInt = 1
+    workers: NonNegativeInt = 1
 
     def has(self, key: str) -> bool:
         """Whether it is set, here or for a source of the mixture."""

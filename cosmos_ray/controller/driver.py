@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from cosmos_ray.cluster.group import LocalGroup
-from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.controller.folder import check_folder, export_final, occupy
@@ -94,13 +93,6 @@ def in_process(plan: Plan, progress: Progress, stop: threading.Event | None = No
     return Loop(plan, "cpu", link).run(lambda _, worker_class: LocalGroup(worker_class))
 
 
-def on_ray(plan: Plan, progress: Progress) -> RunResult:
-    with ray_session(plan.recipe.cluster, progress):
-        from cosmos_ray.controller.supervisor import supervise
-
-        return supervise(plan, progress)
-
-
 @contextmanager
 def _planned(recipe: Recipe, progress: Progress, weights: bool) -> Iterator[Plan]:
     with (
@@ -128,7 +120,10 @@ def _own_gpu_gib() -> int | None:
     if not shutil.which("nvidia-smi"):
         return None
     asking = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(asking, capture_output=True, timeout=30)
+    try:
+        answer = subprocess.run(asking, capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
     if answer.returncode or not (sizes := answer.stdout.split()):
         return None
     return int(sizes[0]) // 1024 if sizes[0].isdigit() else USUAL_GPU_GIB  # unified memory has none

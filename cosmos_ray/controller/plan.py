@@ -1,4 +1,4 @@
-"""All that can be checked and decided before Ray starts or a weight is loaded."""
+"""All that can be checked and decided before an actor starts or a weight is loaded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

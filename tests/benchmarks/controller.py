@@ -19,7 +19,7 @@ import numpy as np
 
 from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.config.sections import ClusterSettings
-from cosmos_ray.controller import driver
+from cosmos_ray.controller import stages
 from cosmos_ray.controller.plan import load_recipe
 from cosmos_ray.controller.roles import Role
 from cosmos_ray.protocols.batch import Batch, Inline, Row
@@ -56,9 +56,7 @@ def whole_steps(workload, count):
         recipe, overrides = workload(Path(scratch), count)
         overrides += [f"job.output_dir={scratch}/run", f"rl.max_steps={STEPS}", METERED]
         overrides += ["rl.validation.enabled=false", "rl.save_every=0", "cluster.device=cpu"]
-        run = driver.run(
-            load_recipe(recipe, overrides), support.Transcriber(), driver.on_ray
-        ).output_dir
+        run = stages.run_on_ray(load_recipe(recipe, overrides), support.Transcriber()).output_dir
         names = ("cpu_s", "step_s", "values", "wire")
         result = {n: statistics.median(support.history(run, f"controller/{n}")) for n in names}
     return result | {"share_of_step": result["cpu_s"] / result["step_s"]}

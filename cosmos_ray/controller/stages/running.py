@@ -5,7 +5,7 @@ import threading
 from contextlib import ExitStack
 from dataclasses import replace
 
-from cosmos_ray.cluster.session import ray_session
+from cosmos_ray.cluster.session import coming_session
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.config.stages import REFERENCE
 from cosmos_ray.controller import driver
@@ -18,7 +18,7 @@ from cosmos_ray.controller.signals import stop_on_signals
 from cosmos_ray.controller.stages import record
 from cosmos_ray.controller.stages.checks import check_stages
 from cosmos_ray.controller.stages.handover import hand_over
-from cosmos_ray.controller.stages.listing import Stage, Staged
+from cosmos_ray.controller.stages.listing import Stage, Staged, recipes_of
 from cosmos_ray.errors import blamed_on
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import write_atomically
@@ -28,21 +28,23 @@ from cosmos_ray.storage.s3_client import patience
 
 
 def run_on_ray(loaded: Recipe | Staged, progress: Progress) -> RunResult:
-    if isinstance(loaded, Recipe):
-        return driver.run(loaded, progress, driver.on_ray)
     stop, connected = threading.Event(), False
 
     def launch(plan: Plan, progress: Progress) -> RunResult:
         nonlocal connected
-        if not connected:  # not before a stage has steps to take
-            stack.enter_context(ray_session(plan.recipe.cluster, progress))
+        if not connected:
+            connect()
             stack.enter_context(stop_on_signals(stop))  # after Ray has set its own handler
             connected = True
         from cosmos_ray.controller.supervisor import supervise
 
-        return supervise(plan, progress, stop)
+        result = supervise(plan, progress, stop)
+        if isinstance(loaded, Recipe):
+            stack.close()  # the export needs no Ray, and a signal should end it
+        return result
 
-    with ExitStack() as stack:
+    with ExitStack() as stack:  # Ray starts while the data is checked
+        connect = stack.enter_context(coming_session(recipes_of(loaded)[0].cluster, progress))
         return run(loaded, progress, launch, stop)
 
 

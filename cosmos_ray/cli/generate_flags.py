@@ -28,7 +28,6 @@ _OWN_CONFIG = "the model's config comes from the checkpoint, in Diffusers' layou
 # Cosmos-Framework's other flags: the values that change nothing, and why no other is taken.
 _FIXED: dict[str, tuple[tuple[str, ...], str]] = {
     **dict.fromkeys(("config_file", "experiment", "experiment_overrides"), ((), _OWN_CONFIG)),
-    "quantization_method": (("none",), "weights are not quantized. Try --enable-cpu-offload"),
     "use_ema_weights": (("true",), "a checkpoint in Diffusers' layout holds one set of weights"),
 }
 

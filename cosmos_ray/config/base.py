@@ -17,6 +17,7 @@ from cosmos_ray.plugins import anchor
 Device = Literal["cpu", "cuda"]
 
 Precision = Literal["float32", "bfloat16"]
+Quantization = Literal["none", "fp8"]
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from cosmos_ray.config.base import Section, Text
+from cosmos_ray.config.base import Quantization, Section, Text
 from cosmos_ray.config.clips import SceneData
 from cosmos_ray.config.conventions import Guidance, Steps
 from cosmos_ray.config.sampling import EngineSettings
@@ -66,6 +66,7 @@ class FlowRolloutSettings(EngineSettings, FlowSampling):
     threads: PositiveInt | None = None
     batch_tokens: PositiveInt = 16384
     offload: Literal["none", "text"] = "none"
+    quantization: Quantization = "none"
 
 
 class FlowValidationSampling(Section):

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from cosmos_ray.config.base import Device, GroupSettings, ImportPath, Section, listed
+from cosmos_ray.config.base import Device, GroupSettings, ImportPath, Quantization, Section, listed
 from cosmos_ray.errors import UserError
 from cosmos_ray.storage import locate
 
@@ -40,11 +40,13 @@ class RolloutSettings(EngineSettings, Sampling):
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     max_model_len: PositiveInt = 1024
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    engine: Literal["auto", "native", "vllm", "transformers"] = "auto"
+    quantization: Quantization = "none"
     gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] = 0.3
     engine_args: dict[str, Any] = {}
 
     def engine_on(self, device: Device) -> str:
+        """Whatever the model. `engine_for` may put the native one in vLLM's place."""
         if self.engine == "vllm" and device == "cpu":
             raise UserError("rollout.engine=vllm needs a GPU. Leave it at auto.")
         usual = "vllm" if device == "cuda" else "transformers"
@@ -54,6 +56,13 @@ class RolloutSettings(EngineSettings, Sampling):
                 f"rollout.tensor_parallel_size needs vLLM on GPUs, and the engine is {engine}. "
                 "Remove it, or set cluster.device=cuda and rollout.engine=vllm."
             )
+        if engine == "transformers" and self.quantization != "none":
+            raise UserError(
+                "rollout.quantization needs the engine native or vllm, and it is transformers. "
+                "Remove it, or set rollout.engine."
+            )
+        if self.engine in ("native", "transformers") and self.engine_args:
+            raise UserError(f"rollout.engine_args are vLLM's, and rollout.engine is {engine}.")
         return engine
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """A dry run's account of each rank's memory, and the nearest layout that fits."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from cosmos_ray.config.generator import FlowRolloutSettings
 from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.config.training import ParallelSettings, TrainerSettings
+from cosmos_ray.controller.engine_check import engine_of
 from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.models import build_model
 from cosmos_ray.models.source import model_folder
@@ -17,7 +18,7 @@ from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.divisible import objection_to
 from cosmos_ray.parallel.memory import Footprint, Inventory
 from cosmos_ray.protocols.model import token_copies
-from cosmos_ray.protocols.roles import EngineSpec, TrainerSpec
+from cosmos_ray.protocols.roles import EngineSpec, RoleSpec, RolloutSpec, TrainerSpec
 
 GIB = 2**30
 USABLE = 0.9  # of a card; the rest is for CUDA, NCCL and the allocator's gaps
@@ -27,9 +28,9 @@ MAX_RANKS, NODE_GPUS, LEAST_TOKENS = 4096, 8, 2048
 @dataclass(frozen=True)
 class _Engine:
     weights: float
-    held: float  # vLLM takes its share of the card, whatever its weights
+    held: float  # a token engine takes its share of the card, whatever its weights
     shares_card: bool
-    sleeps: bool  # while the trainers compute
+    asleep: float  # what it keeps while the trainers compute
     remedy: str
 
 
@@ -49,7 +50,7 @@ class MemoryPlan:
                 self._models[name] = model
                 self._inventories[name] = Inventory(model, len(spec.copies))
         self._engines = {
-            name: self._engine(spec, overlaps=plan.recipe.staleness > 0)
+            name: self._engine(spec, specs, overlaps=plan.recipe.staleness > 0)
             for name, spec in specs.items()
             if isinstance(spec, EngineSpec)
         }
@@ -71,8 +72,8 @@ class MemoryPlan:
     def peak(self, settings: TrainerSettings) -> float:
         """Of the fullest of the trainers' cards. Roles take turns to compute."""
         engines = [engine for engine in self._engines.values() if engine.shares_card]
-        turns = [engine.held for engine in engines if engine.sleeps]
-        return sum(engine.held for engine in engines if not engine.sleeps) + max(
+        turns = [engine.held - engine.asleep for engine in engines]
+        return sum(engine.asleep for engine in engines) + max(
             sum(own.resident for own in roles)
             + max([*turns, *(own.peak - own.resident for own in roles)])
             for roles in zip(*self._footprints(settings).values(), strict=True)
@@ -102,7 +103,7 @@ class MemoryPlan:
         if found := self.suggestion():
             changes = " ".join(_changes(self._settings, found))
             advice = f"It would need {self.peak(found) / GIB:.1f} with: {changes}"
-        if any(engine.shares_card and not engine.sleeps for engine in self._engines.values()):
+        if any(each.shares_card and each.asleep for each in self._engines.values()):
             advice = f"rollout.placement=separate would free the engine's part. {advice}"
         return [f"warning: {verdict} That may not fit. {advice}"]
 
@@ -140,19 +141,21 @@ class MemoryPlan:
         )
         return max(settings.token_budget(self._device) * packs, self._longest * copies, 1)
 
-    def _engine(self, spec: EngineSpec, overlaps: bool) -> _Engine:
+    def _engine(self, spec: EngineSpec, specs: Mapping[str, RoleSpec], overlaps: bool) -> _Engine:
         own, library = spec.settings, self._models[spec.source].library
         size = 2 if self._settings.precision(self._device) == "bfloat16" else 4
         weights: float = size * sum(p.numel() for p in library.parameters())
         shares, remedy = own.placement == "shared", "It holds the whole model on one GPU"
-        if isinstance(own, RolloutSettings) and own.engine_on(self._device) == "vllm":
+        kind = isinstance(spec, RolloutSpec) and engine_of(spec, specs, self._device)
+        if isinstance(own, RolloutSettings) and kind != "transformers":
             remedy = "Raise rollout.tensor_parallel_size or rollout.gpu_memory_utilization"
             held = own.gpu_memory_utilization * self._card
-            return _Engine(weights / own.tensor_parallel_size, held, shares, not overlaps, remedy)
+            asleep = held if overlaps else weights * (kind == "native")
+            return _Engine(weights / own.tensor_parallel_size, held, shares, asleep, remedy)
         if isinstance(own, FlowRolloutSettings):
             weights /= 2 if own.offload == "text" else 1
             remedy += ", or half of it with rollout.offload=text"
-        return _Engine(weights, weights, shares, False, remedy)
+        return _Engine(weights, weights, shares, weights, remedy)
 
 
 def _changes(given: TrainerSettings, found: TrainerSettings) -> Iterator[str]:

@@ -5,6 +5,7 @@ import time
 from cosmos_ray import extras
 from cosmos_ray.config.policy import EpisodeRecipe
 from cosmos_ray.config.sections import Recipe
+from cosmos_ray.controller.engine_check import engine_of
 from cosmos_ray.controller.plan import Plan, algorithm_of
 from cosmos_ray.errors import UserError
 from cosmos_ray.protocols.roles import RolloutSpec
@@ -19,8 +20,9 @@ def require_extras(recipe: Recipe, on_gpus: bool) -> None:
     """Of this process, where the actors will have its libraries."""
     if isinstance(recipe, EpisodeRecipe):
         require_installed(recipe.simulator)
-    for name, spec in algorithm_of(recipe).roles().items():
-        if on_gpus and isinstance(spec, RolloutSpec) and spec.settings.engine_on("cuda") == "vllm":
+    specs = algorithm_of(recipe).roles()
+    for name, spec in specs.items() if on_gpus else ():
+        if isinstance(spec, RolloutSpec) and engine_of(spec, specs, "cuda") == "vllm":
             extras.require("vllm", "Sampling on a GPU", f"set {name}.engine=transformers")
 
 

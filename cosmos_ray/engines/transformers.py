@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+from transformers import DynamicCache
 
-from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.engines.drawing import draw, uniforms_of
 from cosmos_ray.models.language.stock import media_inputs
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.parallel.sharding import allocate, freeze_as, weights_of
@@ -83,7 +83,7 @@ class TransformersEngine:
         tokens = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts])
         visible = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts])
         limits = [request.sampling.max_tokens for request in requests]
-        draws = np.stack([np.random.default_rng(r.seed).random(max(limits)) for r in requests])
+        draws = np.stack([uniforms_of(request, max(limits)) for request in requests])
         sampling, media = requests[0].sampling, requests[0].media
         cache = DynamicCache(config=self._model.config)
         completions = [Completion([], []) for _ in requests]
@@ -104,7 +104,8 @@ class TransformersEngine:
                 logits[:, token] += bias
             for own, index in zip(logits, row_of, strict=True):
                 _penalize(own, requests[index], completions[index].token_ids)
-            chosen, logprobs = _draw(logits, draws[list(row_of), position], sampling)
+            uniform = torch.from_numpy(draws[list(row_of), position]).to(self._device)
+            chosen, logprobs = (each.tolist() for each in draw(logits, uniform, sampling))
             branches: dict[tuple[int, int], int] = {}
             for (index, row), token, logprob in zip(
                 list(row_of.items()), chosen, logprobs, strict=True
@@ -138,19 +139,3 @@ def _penalize(logits: Tensor, request: Request, written: list[int]) -> None:
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * scale, logits[seen] / scale)
     if request.sampling.presence_penalty:
         logits[list(set(written))] -= request.sampling.presence_penalty
-
-
-def _draw(logits: Tensor, uniform: np.ndarray, sampling: Sampling) -> tuple[list[int], list[float]]:
-    logits /= sampling.temperature or 1.0
-    if sampling.top_k:
-        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
-    logprobs = logits.log_softmax(-1)
-    if sampling.temperature == 0:
-        chosen = logprobs.argmax(-1, keepdim=True)
-    else:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        thresholds = torch.from_numpy(uniform).to(logits.device)[:, None] * cumulative[:, -1:]
-        chosen = torch.searchsorted(cumulative, thresholds, right=True)
-    return chosen[:, 0].tolist(), logprobs.gather(-1, chosen)[:, 0].tolist()

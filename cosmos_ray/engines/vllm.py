@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 
 from cosmos_ray.config.sampling import RolloutSettings
-from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.engines.base import Completion, Request, cache_bytes, graph_sizes, require_complete
 from cosmos_ray.engines.splitting import why_not_split
 from cosmos_ray.engines.vllm_media import engine_input, media_arguments
 from cosmos_ray.engines.vllm_ranks import join_ranks
 from cosmos_ray.errors import UserError
+from cosmos_ray.models.fp8 import require_fp8
 from cosmos_ray.models.library import empty_model, sees
 from cosmos_ray.models.stored import StoredWeights
 from cosmos_ray.parallel.world import Rendezvous, World
-
-MAX_SEQUENCES = 1024
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 768, 1024)
-_WORKSPACE_BYTES = 3 * 2**30  # activations, logits and CUDA graphs
 
 
 class VllmEngine:
@@ -42,7 +39,6 @@ class VllmEngine:
         time and with whole tensors, and all give the same answers.
         """
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         # Seeded requests never use this sampler, and it would be compiled by nvcc at the start.
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         library = empty_model(folder)  # before vLLM puts its own config classes in their place
@@ -59,8 +55,7 @@ class VllmEngine:
             ) from None
         if world is None:  # left to itself, vLLM would open a rendezvous port on every interface
             World(0, 1, torch.device("cuda", 0)).join(Rendezvous())
-        sizes = [size for size in _GRAPH_SIZES if size < min(sequences, MAX_SEQUENCES)]
-        sizes = list(_GRAPH_SIZES[: len(sizes) + 1])
+        sizes = graph_sizes(sequences)
         arguments: dict[str, Any] = {
             "dtype": dtype,
             "load_format": "dummy",  # the first sync brings the weights
@@ -72,7 +67,7 @@ class VllmEngine:
             "max_model_len": settings.max_model_len,
             "max_num_seqs": sizes[-1],
             "gpu_memory_utilization": settings.gpu_memory_utilization,
-            "kv_cache_memory_bytes": _cache_bytes(
+            "kv_cache_memory_bytes": cache_bytes(
                 library, dtype, ways, settings.gpu_memory_utilization, memory_key
             ),
             # Decoding replays whole-model CUDA graphs, which need no minute of compilation.
@@ -86,6 +81,9 @@ class VllmEngine:
             "moe_backend": "triton",
             "gdn_prefill_backend": "triton",
         }
+        if quantized := settings.quantization == "fp8":
+            require_fp8(torch.device("cuda", 0), keys)
+            arguments["quantization"] = "fp8_per_channel"
         if sees(self._config):
             arguments |= media_arguments(self._config, settings.max_model_len)
         if world and ways > 1:
@@ -94,7 +92,7 @@ class VllmEngine:
             self._llm = LLM(str(folder), **arguments | settings.engine_args)
         except (TypeError, ValueError) as error:
             raise UserError(f"vLLM refused {keys}: {error}") from error
-        self._asleep, self._syncs = False, 0
+        self._asleep, self._syncs, self._quantized = False, 0, quantized
         self._missing: set[str] = set()
         gc.freeze()  # no collection need walk vLLM's millions of objects again
 
@@ -108,18 +106,30 @@ class VllmEngine:
     def begin_sync(self) -> None:
         self.sleep()
         self._llm.wake_up(["weights"])
-        (names,) = self._llm.apply_model(lambda model: list(dict(model.named_parameters())))
+        names = self._parameter_names()
+        if self._quantized:  # each layer takes its plain form again, until it has all its weights
+            from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+            self._on_model(initialize_layerwise_reload)
+            names &= self._parameter_names()  # without the scales, or a head that is now untied
         self._missing = _as_reported(names)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # vLLM reads checkpoints, so it knows each tensor by the name that it has there.
         stored = (pair for each in weights for pair in self._stored.as_stored(*each).items())
-        (loaded,) = self._llm.apply_model(lambda model: model.load_weights(stored))
+        if self._quantized:  # a layer may hold these until the next bucket
+            stored = ((name, tensor.clone()) for name, tensor in stored)
+        loaded = self._on_model(lambda model: model.load_weights(stored))
         self._missing -= _as_reported(loaded)
         torch.cuda.synchronize()  # the trainer reuses the bucket as soon as this returns
 
     def end_sync(self) -> None:
         require_complete(self._missing)
+        if self._quantized:
+            from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+            config = self._llm.llm_engine.model_config
+            self._on_model(lambda model: finalize_layerwise_reload(model, config))
         torch.cuda.empty_cache()  # of buckets received, since the cache is allocated outside it
         self._llm.wake_up(["kv_cache"])
         self._asleep, self._syncs = False, self._syncs + 1
@@ -148,6 +158,16 @@ class VllmEngine:
     def abort(self, key: str) -> None:
         self._llm.llm_engine.abort_request([key])
 
+    def _parameter_names(self) -> set[str]:
+        return self._on_model(lambda model: {name for name, _ in model.named_parameters()})
+
+    def _on_model(self, work: Callable[[Any], Any]) -> Any:
+        from vllm.config import set_current_vllm_config
+
+        with set_current_vllm_config(self._llm.llm_engine.vllm_config):
+            (result,) = self._llm.apply_model(work)
+        return result
+
     def _add(self, key: str, request: Request, stop_ids: Set[int], streamed: bool) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -175,15 +195,3 @@ class VllmEngine:
 def _as_reported(names: Iterable[str]) -> set[str]:
     """vLLM reports the experts that it has loaded without this part of their name."""
     return {name.replace(".routed_experts.", ".") for name in names}
-
-
-def _cache_bytes(library: Any, dtype: torch.dtype, ways: int, utilization: float, key: str) -> int:
-    """Worked out, not profiled: the trainer is filling the same card while vLLM starts."""
-    weights = sum(p.numel() for p in library.parameters()) * dtype.itemsize // ways
-    share = int(torch.cuda.get_device_properties(0).total_memory * utilization)
-    if share <= weights + _WORKSPACE_BYTES:
-        raise UserError(
-            f"vLLM gets {share / 2**30:.1f} GiB of the card, but its weights and workspace take "
-            f"{(weights + _WORKSPACE_BYTES) / 2**30:.1f}. Raise {key}."
-        )
-    return share - weights - _WORKSPACE_BYTES

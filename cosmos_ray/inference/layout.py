@@ -86,7 +86,7 @@ def reasoner_layout(options: ModelOptions, device: str) -> Layout:
 
 
 def _shards(options: ModelOptions, ranks: int) -> int:
-    return options.dp_shard_size or int(ranks == 1 or options.offload != "none")
+    return options.dp_shard_size or int(ranks == 1 or options.offload != "none" or options.in_fp8)
 
 
 def _divisors(number: int) -> list[int]:

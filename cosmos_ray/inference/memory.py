@@ -70,6 +70,8 @@ def estimate(
     queries, keys = (config[heads] * config["head_dim"] for heads in _HEADS)
     block = width * (2 * queries + 2 * keys + (2 if card.is_edge else 3) * inner)
     blocks: float = {"none": 2 * layers, "text": layers + 2, "layers": 2}[options.offload]
+    if options.in_fp8 and options.offload != "layers":
+        blocks -= layers * (1 - 1 / size)
     if layout.shards > 1:
         blocks = blocks / layout.shards + _GATHERED_BLOCKS
     tables = 2 * width * config.get("vocab_size", 151_936) * (options.backend == "diffusers")
@@ -148,7 +150,7 @@ def report(
 def _on_more_gpus(
     card: Card, options: ModelOptions, load: Load, layout: Layout
 ) -> Iterator[tuple[str, float]]:
-    if options.offload != "none":
+    if options.offload != "none" or options.in_fp8:
         return
     for ranks in (ranks for ranks in _MORE_GPUS if ranks > layout.shards and ranks >= layout.ranks):
         cp = math.gcd(ranks, card.transformer[_HEADS[0]])

@@ -13,10 +13,11 @@ import xxhash
 from torch import Tensor
 
 from cosmos_ray import extras
+from cosmos_ray.config.base import Quantization
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sampling import RolloutSettings, Sampling
 from cosmos_ray.config.sections import MediaSettings, ModelSettings, ModelSource
-from cosmos_ray.engines.base import Engine, Request
+from cosmos_ray.engines.base import Request, StreamingEngine
 from cosmos_ray.engines.transformers import TransformersEngine
 from cosmos_ray.engines.vllm import VllmEngine
 from cosmos_ray.errors import UserError
@@ -67,6 +68,7 @@ class Reasoner:
         max_model_len: int | None = None,
         sequences: int = 64,
         memory_gib: float | None = None,
+        quantization: Quantization = "none",
         crew: Crew = SOLO,
     ) -> None:
         """`sequences` and `memory_gib` bound vLLM only. Each rank of `crew` reads the weights."""
@@ -79,12 +81,17 @@ class Reasoner:
         if device.type == "cuda" and _vllm_serves(self._config, crew.size):
             gib = memory_gib or torch.cuda.mem_get_info()[0] / 2**30 * _SHARE_OF_FREE_MEMORY
             sizes = self._context, sequences, gib
-            self._engine = crew.keep(_vllm, source, dtype, *sizes, crew.world)
+            self._engine = crew.keep(_vllm, source, dtype, quantization, *sizes, crew.world)
+        elif quantization != "none":
+            raise UserError(
+                f"--quantization-method {quantization} needs vLLM on a GPU for a model that "
+                "answers in text. Leave it out."
+            )
         else:
             self._engine = crew.keep(_transformers, source, dtype, device)
-        self.engine: Engine = self._engine
+        self.engine: StreamingEngine = self._engine
         if crew.size > 1:
-            self.engine = cast(Engine, SplitEngine(crew, self._engine))
+            self.engine = cast(StreamingEngine, SplitEngine(crew, self._engine))
         self._adopt(opened)
 
     def read(self, source: ModelSource, adapter: str | None) -> Callable[[], None]:
@@ -184,7 +191,7 @@ def _empty(source: ModelSource) -> Any:
     return empty_model(_folder(source))
 
 
-def _load(engine: Engine, opened: Opened) -> TokenEncoder:
+def _load(engine: StreamingEngine, opened: Opened) -> TokenEncoder:
     encoder, weights = opened
     engine.begin_sync()
     engine.load(weights)
@@ -246,23 +253,27 @@ def _vllm_serves(config: Any, ranks: int = 1) -> bool:
     return False
 
 
-def _transformers(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Engine:
+def _transformers(source: ModelSource, dtype: torch.dtype, device: torch.device) -> StreamingEngine:
     return TransformersEngine(_folder(source), dtype, device)
 
 
 def _vllm(
     source: ModelSource,
     dtype: torch.dtype,
+    quantization: Quantization,
     context: int,
     sequences: int,
     gib: float,  # the leader's choice, since all ranks need caches of one size
     world: World | None,
-) -> Engine:
+) -> StreamingEngine:
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
     if not 0 < gib < free:
         raise UserError(f"{_MEMORY} {gib:g} must be above 0 and below the {free:.1f} GiB now free.")
     settings = RolloutSettings(
-        max_tokens=1, max_model_len=context, gpu_memory_utilization=gib / total
+        max_tokens=1,
+        max_model_len=context,
+        gpu_memory_utilization=gib / total,
+        quantization=quantization,
     )
     keys = f"--max-model-len {context} with {_MEMORY} {gib:.1f}"
     memory_key = f"{_MEMORY}, if the card has room: {free:.1f} GiB are free"

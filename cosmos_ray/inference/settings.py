@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from cosmos_ray.config.base import Precision, Section, Text
+from cosmos_ray.config.base import Precision, Quantization, Section, Text
 from cosmos_ray.config.sections import ClusterSettings
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.guardrails import GuardrailSettings
@@ -21,6 +21,7 @@ class ModelOptions(Section):
     adapter_path: Text | None = flag(None, "a LoRA adapter, for the generator or the reasoner")
     backend: Literal["fast", "diffusers"] = flag("fast", "diffusers is the stock pipeline")
     dtype: Precision | None = flag(None, "default: bfloat16 on a GPU, float32 on a CPU")
+    quantization_method: Quantization = flag("none", "fp8 is faster on Ada and Hopper; lossy")
     sampler: Literal["unipc", "edm"] = flag("unipc", "edm spaces the steps by sigma_max")
     use_torch_compile: bool = flag(True, "compile the blocks, on a GPU")
     use_cuda_graphs: bool = flag(True, "replay small samples' steps as CUDA graphs")
@@ -53,6 +54,10 @@ class ModelOptions(Section):
             return "layers"
         return "text" if self.enable_cpu_offload else "none"
 
+    @property
+    def in_fp8(self) -> bool:
+        return self.quantization_method == "fp8"
+
     def precision_on(self, device: str) -> Precision:
         return self.dtype or ("bfloat16" if device == "cuda" else "float32")
 
@@ -67,6 +72,11 @@ class ModelOptions(Section):
         for key in ("diffusion_cache", "enable_cpu_offload", "enable_layerwise_offload"):
             if getattr(self, key) and self.backend == "diffusers":
                 raise UserError(f"--{key.replace('_', '-')} needs --backend fast.")
+        if self.in_fp8 and (self.backend == "diffusers" or self.dp_shard_size > 1):
+            raise UserError(
+                "--quantization-method fp8 needs --backend fast, and whole weights on each GPU. "
+                "Leave it out, or leave out --backend and --dp-shard-size."
+            )
         if self.spread_by and self.backend == "diffusers":
             raise UserError(f"{self.spread_by[0]} needs --backend fast.")
         if self.dp_shard_size > 1 and self.offload != "none":

@@ -4,12 +4,12 @@ from collections.abc import Sequence, Set
 from operator import methodcaller
 from typing import Any
 
-from cosmos_ray.engines.base import Completion, Engine, Request
+from cosmos_ray.engines.base import Completion, Request, StreamingEngine
 from cosmos_ray.inference.crew import Crew
 
 
 class SplitEngine:
-    """The part of an `Engine` that samples."""
+    """The part of a `StreamingEngine` that samples."""
 
     def __init__(self, crew: Crew, kept: Any) -> None:
         self._crew, self._kept = crew, kept
@@ -28,7 +28,7 @@ class SplitEngine:
         self._crew.call(methodcaller("abort", key), self._kept)
 
 
-def _refusal_to_add(engine: Engine, *request: Any) -> ValueError | None:
+def _refusal_to_add(engine: StreamingEngine, *request: Any) -> ValueError | None:
     """All ranks refuse a bad request alike, and so stay in step. Raising would end the replica."""
     try:
         engine.add(*request)

@@ -144,4 +144,4 @@ def deal(lengths: Sequence[int], groups: int) -> list[list[int]]:
 def parts_of(setup: Setup, device: torch.device) -> Parts:
     options, adapter = setup.settings, setup.adapter_of("generator")
     dtype = getattr(torch, options.precision_on(device.type))
-    return Parts(setup.card, dtype, device, adapter, options.vae_tiling)
+    return Parts(setup.card, dtype, device, adapter, options.vae_tiling, options.in_fp8)

@@ -25,7 +25,7 @@ from cosmos_ray.models.source import index_weights
 
 def require_finite_weights(weights: Iterable[tuple[str, Tensor]], origin: str) -> None:
     for name, weight in weights:
-        if not weight.sum().isfinite():
+        if weight.itemsize > 1 and not weight.sum().isfinite():  # in FP8, its scale would show it
             raise UserError(f"{origin}: {name} holds NaN or infinity.")
 
 

@@ -18,7 +18,7 @@ from cosmos_ray.engines.flow import FlowJob, Guide, complete, sample
 from cosmos_ray.errors import RunError
 from cosmos_ray.models import flow_schedule
 from cosmos_ray.models.cosmos3.codecs import VideoCodec, as_frames
-from cosmos_ray.models.cosmos3.fast import FastFlow
+from cosmos_ray.models.cosmos3.fast import FastFlow, in_fp8
 from cosmos_ray.models.cosmos3.fitting import covering
 from cosmos_ray.models.cosmos3.trainable import Cosmos3Generator
 from cosmos_ray.parallel.world import claim_device
@@ -44,6 +44,8 @@ class FlowRolloutWorker(Follower):
         )
         super().__init__(member, source, place, place if offload == "none" else torch.device("cpu"))
         assert isinstance(self.model, Cosmos3Generator)
+        if spec.settings.quantization == "fp8":
+            in_fp8(self.library, place, "rollout.quantization")
         self._flow = FastFlow(self.library, place, source.settings.compile, True, offload)
         parts = self.model.parts(place)
         self._card, self._codec = parts.card, VideoCodec(parts.vae)

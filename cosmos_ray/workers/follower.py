@@ -8,6 +8,7 @@ from torch import Tensor
 from cosmos_ray.cluster.group import Member
 from cosmos_ray.engines.base import require_complete
 from cosmos_ray.models import build_model
+from cosmos_ray.models.fp8 import assign
 from cosmos_ray.models.source import model_folder
 from cosmos_ray.models.tuning import Tuning
 from cosmos_ray.parallel.sharding import freeze_as, load_shards
@@ -35,7 +36,7 @@ class Follower(Receiver):
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:
-            self.library.get_parameter(name).copy_(tensor)
+            assign(self.library, name, tensor)
             self._missing.remove(name)
         if self._device.type == "cuda":  # the trainer is about to refill the bucket
             torch.cuda.synchronize()

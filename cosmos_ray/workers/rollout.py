@@ -10,6 +10,8 @@ from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sampling import Sampling
 from cosmos_ray.engines.base import Engine, Request
+from cosmos_ray.engines.choice import engine_for
+from cosmos_ray.engines.native.engine import NativeEngine
 from cosmos_ray.engines.transformers import TransformersEngine
 from cosmos_ray.engines.vllm import VllmEngine
 from cosmos_ray.errors import RunError
@@ -30,6 +32,7 @@ class RolloutWorker(Receiver):
         super().__init__(member, claim_device(device, settings.threads, member.on_node))
         self._folder = model_folder(source.model)
         self._dtype = getattr(torch, source.settings.precision(device))
+        self._compiling = source.settings.compile
         self._tokenizer = Tokenizer(self._folder)
         self._stop_ids = self._tokenizer.stop_ids() | set(settings.stop_token_ids)
         ways = settings.tensor_parallel_size
@@ -56,7 +59,12 @@ class RolloutWorker(Receiver):
     def _build(self, world: World | None) -> None:
         folder, dtype, settings = self._folder, self._dtype, self._settings
         self.engine: Engine
-        if settings.engine_on(self._device.type) == "vllm":  # type: ignore[arg-type]
+        kind = engine_for(settings, self._device.type, folder)  # type: ignore[arg-type]
+        if kind == "native":
+            self.engine = NativeEngine(
+                folder, dtype, self._device, settings, self._sequences, self._compiling
+            )
+        elif kind == "vllm":
             self.engine = VllmEngine(folder, dtype, settings, self._sequences, world=world)
         else:
             self.engine = TransformersEngine(folder, dtype, self._device)

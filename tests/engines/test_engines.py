@@ -1,4 +1,4 @@
-"""What both engines owe the trainer. The same tests run on Transformers and on vLLM."""
+"""What every engine owes the trainer. The same tests run on all three."""
 
 import numpy as np
 import pytest
@@ -12,14 +12,24 @@ from tests.support import END, EOS, VOCAB, prompts, sampler_gap
 
 LONG = "12+34=46 abcdefgh " * 4  # fills several of vLLM's cache blocks
 NO_STOP = {EOS: -100.0, END: -100.0}
+ON_A_CARD = [pytest.param(("cuda", kind), marks=pytest.mark.gpu) for kind in ("native", "vllm")]
+
+
+@pytest.fixture(
+    scope="module", params=[("cpu", "transformers"), ("cpu", "native"), *ON_A_CARD], ids="-".join
+)
+def engine(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def started(device, request, tmp_path_factory):
+def started(engine, request, tmp_path_factory):
+    device, kind = engine
     folder = tmp_path_factory.mktemp("engine")
     model = support.write_model(folder / "model", intermediate_size=128)
     overrides = [f"cluster.device={device}", "rl.batch_per_replica=64", "rl.optimizer.lr=0.02"]
     overrides += ["rollout.gpu_memory_utilization=0.06", "trainer.compile=false"]
+    overrides += [f"rollout.engine={kind}"]
     if device == "cuda":
         request.getfixturevalue("cluster")
     recipe = support.write_recipe(folder, model)
@@ -33,9 +43,9 @@ def team(started):
 
 
 @pytest.fixture
-def tolerance(device):
+def tolerance(engine):
     """For the mean gap of log-probs: fp32 on a CPU, bf16 on a GPU."""
-    return 1e-5 if device == "cpu" else 0.03
+    return 1e-5 if engine[0] == "cpu" else 0.03
 
 
 def sample(team, texts, group_size=8, seed=0, **sampling):
@@ -62,8 +72,10 @@ def test_ragged_prompts_score_as_in_the_stock_model(started, tolerance):
     assert np.abs(np.concatenate(gaps)).mean() < tolerance
 
 
-def test_penalties_come_after_the_bias_and_before_the_temperature(started, tolerance):
+def test_penalties_come_after_the_bias_and_before_the_temperature(started, engine, tolerance):
     team, _, folder = started
+    if engine[1] == "native":
+        pytest.skip("it refuses penalties")
     stock, one = AutoModelForCausalLM.from_pretrained(folder), VOCAB.index("1")
     penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.8}
     _, fields = sample(

@@ -13,6 +13,7 @@ from tests.support import sampler_gap
 pytestmark = pytest.mark.runs
 
 TOLERANCE = {"cpu": 1e-5, "cuda": 0.04}
+SMALL = ["rl.optimizer.lr=0.02", "trainer.compile=false", "rollout.gpu_memory_utilization=0.05"]
 
 
 @pytest.fixture
@@ -21,8 +22,7 @@ def started(device, request):
     def start(recipe, *overrides):
         if device == "cuda":
             request.getfixturevalue("cluster")
-        settings = [f"cluster.device={device}", "rl.optimizer.lr=0.02", "trainer.compile=false"]
-        settings += ["rollout.gpu_memory_utilization=0.05", *overrides]
+        settings = [f"cluster.device={device}", *SMALL, *overrides]
         with support.started_team(recipe, *settings, on_ray=device == "cuda") as (team, _):
             yield team
 
@@ -43,6 +43,15 @@ def assert_engine_follows_the_trainer(team, prompts, tolerance, **sampling):
     print("gaps", *gaps)
     assert max(gaps) < tolerance
     return fresh
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["native", "vllm"])
+def test_an_engine_in_fp8_follows_the_trainer(engine, cluster, tmp_path):
+    recipe = support.write_recipe(tmp_path, support.write_model(tmp_path, intermediate_size=128))
+    settings = [f"rollout.engine={engine}", "rollout.quantization=fp8", *SMALL]
+    with support.started_team(recipe, "cluster.device=cuda", *settings, on_ray=True) as (team, _):
+        assert_engine_follows_the_trainer(team, support.encoded(recipe), 0.15)
 
 
 def test_pitfall_20_a_changed_adapter_reaches_the_engine(started, device, tmp_path):

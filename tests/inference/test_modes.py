@@ -29,6 +29,7 @@ pytestmark = pytest.mark.runs
 BASE = {"prompt": "A cart", "seed": 1, "num_steps": 4, "width": 48, "height": 32, "num_frames": 9}
 UNSIZED = {"width": None, "height": None, "num_frames": None}
 WAM = UNSIZED | {"model_mode": "wam", "vision_path": "a.png", "action_chunk_size": 4}
+FP8 = ("--quantization-method", "fp8")
 MIXED = [
     {"num_frames": 1, "num_steps": 6, "prompt": "A longer prompt than the others"},
     {"enable_sound": True, "guidance_interval": [800, 1000]},
@@ -102,6 +103,26 @@ def test_compiling_graphs_and_offload_change_nothing(bench, flags):
     found = bench.make(MIXED, "--dtype", "float32", *flags, device="cuda")
     for ours, plain in zip(found, bench.make(MIXED), strict=True):
         assert gap(ours, plain) < 1e-4
+
+
+def error(ours, exact):
+    return float((ours.latents.cpu() - exact.latents).norm() / exact.latents.norm())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [(), FP8, (*FP8, "--enable-layerwise-offload")])
+def test_bf16_kernels_and_fp8_stay_near_the_exact_sample(bench, fp8):
+    pairs = zip(bench.make(MIXED, *fp8, device="cuda"), bench.make(MIXED), strict=True)
+    errors = [error(*pair) for pair in pairs]
+    print(errors)
+    assert max(errors) < (0.25 if fp8 else 0.08)
+
+
+def test_fp8_changes_a_sample_a_little_and_only_where_it_can_run(bench):
+    assert 1e-3 < error(*bench.make([{}], *FP8), *bench.make([{}])) < 0.25
+    for flags in (("--backend", "diffusers"), ("--dp-shard-size", 2)):
+        with pytest.raises(UserError, match="fp8 needs --backend fast, and whole weights"):
+            bench.load([{}], *FP8, *flags)
 
 
 def stock_velocity(library, job, x, timestep):

@@ -60,7 +60,7 @@ class Fingerprints:
             folder = locate(source.path)
             model = [_files_of(each) for each in (folder, *(folder / part for part in _PARTS))]
         checks = self._setup.guarded and guardrails.fingerprint(settings.guardrails)
-        return [model, settings.dtype, checks]
+        return [model, settings.dtype, settings.quantization_method, checks]
 
     @cached_property
     def _adapter(self) -> Any:

@@ -42,6 +42,7 @@ class Setup:
         model = {"checkpoint_path": source.path, "revision": source.revision}
         model |= {"adapter_path": self.adapter_of(tower), "dtype": settings.precision_on(device)}
         chosen = settings.model_dump(include=OF_THE_GENERATOR) if tower == "generator" else {}
+        chosen |= {"quantization_method": "fp8"} if settings.in_fp8 else {}
         return model | chosen | {"device": device, "cosmos_ray": __version__}
 
 

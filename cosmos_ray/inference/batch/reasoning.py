@@ -29,6 +29,7 @@ class Reasoning:
             max_model_len=settings.max_model_len,
             sequences=batch,
             memory_gib=settings.gpu_memory_gib,
+            quantization=settings.quantization_method,
             crew=crew,
         )
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from cosmos_ray.models.cosmos3.model import Condition, Cosmos3Flow, Known
 from cosmos_ray.models.cosmos3.offload import offload
+from cosmos_ray.models.cosmos3.towers import Tower
+from cosmos_ray.models.fp8 import quantize, require_fp8
 from cosmos_ray.parallel.context import ALONE, Context
 from cosmos_ray.protocols.flow import FlowRow
 
@@ -93,6 +95,12 @@ class FastFlow:
     def _keep(self, rows: Sequence[FlowRow]) -> None:
         needed = {each for row in rows for each in (row.text, *row.link.past)}
         self._known = {each: keys for each, keys in self._known.items() if each in needed}
+
+
+def in_fp8(library: Any, device: torch.device, key: str) -> None:
+    """The generator's blocks, which every step runs. The text is read once, and exactly."""
+    require_fp8(device, key)
+    quantize(library, Tower(library.layers, text=False).blocks, device)
 
 
 def _is_worth_a_graph(condition: Condition) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from cosmos_ray.models.cosmos3.attention import attend, kernels_for
 from cosmos_ray.models.cosmos3.layout import as_latents, as_tokens, frame_time, grid, positions
-from cosmos_ray.models.cosmos3.towers import Attend, Heads, Keys, Rope, Tower, rotated
+from cosmos_ray.models.cosmos3.towers import Attend, Heads, Keys, Rope, Tower
+from cosmos_ray.models.rotary import rotated
 from cosmos_ray.parallel.context import ALONE, Context
 from cosmos_ray.protocols.flow import FlowRow, Track, flat
 

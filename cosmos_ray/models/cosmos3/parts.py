@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import Card, fetch_part
+from cosmos_ray.models.cosmos3.fast import in_fp8
 from cosmos_ray.models.cosmos3.lora import add_adapter
 from cosmos_ray.models.cosmos3.pixel_codec import PixelCodec
 from cosmos_ray.models.cosmos3.shards import Share, read_share
@@ -26,8 +27,9 @@ class Parts:
         device: torch.device,
         adapter: str | None = None,
         tiled: bool = False,
+        fp8: bool = False,
     ) -> None:
-        self._tiled = tiled
+        self._tiled, self._fp8 = tiled, fp8
         self.card, self.device, self._dtype, self._adapter = card, device, dtype, adapter
         diffusers.utils.logging.disable_progress_bar()
         diffusers.utils.logging.set_verbosity_error()
@@ -39,6 +41,8 @@ class Parts:
         library = self._load("transformer", diffusers.Cosmos3OmniTransformer)
         if self._adapter:
             add_adapter(library, self._adapter)
+        if self._fp8:
+            in_fp8(library, self.device, "--quantization-method")
         return library.requires_grad_(False).eval()
 
     @cached_property

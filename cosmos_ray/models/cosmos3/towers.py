@@ -7,10 +7,10 @@ its keys and values can be made once, and the generator can then run without it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from cosmos_ray.models.compilation import compile_for_any_length
+from cosmos_ray.models.rotary import rotated
 
 Rope = tuple[Tensor, Tensor]  # cosines and sines, [tokens, 1, head width]
 
@@ -26,11 +26,6 @@ class Heads(NamedTuple):
 
 Attend = Callable[[Heads], Tensor]
 Keys = tuple[Tensor, Tensor]  # and values
-
-
-def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = states.chunk(2, dim=-1)
-    return states * cos + torch.cat([-second, first], dim=-1) * sin
 
 
 def project(block: "Block", hidden: Tensor, cos: Tensor, sin: Tensor) -> Heads:

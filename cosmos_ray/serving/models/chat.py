@@ -45,6 +45,7 @@ class ChatModel(Model):
             max_model_len=setup.settings.max_model_len,
             sequences=seat.batch,
             memory_gib=gib,
+            quantization=setup.settings.quantization_method,
             crew=crew_of(seat.layout.ranks, device),
         )
         self._running: dict[str, _Running] = {}

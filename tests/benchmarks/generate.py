@@ -1,7 +1,8 @@
-"""Time `cosmos-ray generate` against Diffusers on a GPU: python generate.py FOLDER.
+"""Time `cosmos-ray generate` against Diffusers on a GPU: python generate.py FOLDER [PART...].
 
 FOLDER gets a random checkpoint of Cosmos3-Nano's shape, 33 GB. Each timed sample has new prompts
-and the mode's default steps, so its time holds the whole text pass.
+and the mode's default steps, so its time holds the whole text pass. The parts are exact, fp8 and
+offload; by default all.
 """
 
 import json
@@ -91,22 +92,24 @@ def show(**result):
     print("RESULT", json.dumps(rounded), flush=True)
 
 
-def compare(folder):
+def compare(folder, part, *flags):
     stock, samples = torch.load(folder / "stock.pt"), []
     for case in peer.CASES:
         samples += [sample_for(case, f"warm-{case}", num_steps=2), sample_for(case, case)]
     launched = time.time()
-    seconds, _ = generate(folder, "fast", [*samples, error_sample()])
+    seconds, _ = generate(folder, part, [*samples, error_sample()], *flags)
     for case, theirs in stock["seconds"].items():
-        steps = json.loads((folder / "fast" / case / "sample_args.json").read_text())["num_steps"]
+        steps = json.loads((folder / part / case / "sample_args.json").read_text())["num_steps"]
         ours, first_s = seconds[case][0] / steps, seconds[f"warm-{case}"][0]
         times = {"step_s": ours, "peer_step_s": theirs, "ratio": theirs / ours}
-        show(case=case, **times, warm_up_s=first_s - 2 * ours, with_vae_s=seconds[case][1])
-    first = folder / "fast" / samples[0]["name"] / "sample_outputs.json"
+        show(
+            part=part, case=case, **times, warm_up_s=first_s - 2 * ours, with_vae_s=seconds[case][1]
+        )
+    first = folder / part / samples[0]["name"] / "sample_outputs.json"
     show(launch_to_first_sample_s=first.stat().st_mtime - launched)
-    exact, ours = stock["float32"], load_file(folder / "fast/error/latents.safetensors")["vision"]
+    exact, ours = stock["float32"], load_file(folder / part / "error/latents.safetensors")["vision"]
     errors = [float((each - exact).norm() / exact.norm()) for each in (ours, stock["bfloat16"])]
-    show(bf16_error=errors[0], peer_bf16_error=errors[1])
+    show(part=part, error=errors[0], peer_bf16_error=errors[1])
 
 
 def on_a_small_gpu(folder, flag):
@@ -120,6 +123,9 @@ if __name__ == "__main__":
     process = multiprocessing.get_context("spawn").Process(target=run_the_peer, args=[place])
     process.start()
     process.join()
-    compare(place)
-    for offload in ("--enable-cpu-offload", "--enable-layerwise-offload"):
+    parts = sys.argv[2:] or ["exact", "fp8", "offload"]
+    for name, flags in {"exact": [], "fp8": ["--quantization-method", "fp8"]}.items():
+        if name in parts:
+            compare(place, name, *flags)
+    for offload in ("--enable-cpu-offload", "--enable-layerwise-offload") * ("offload" in parts):
         on_a_small_gpu(place, offload)

@@ -90,6 +90,7 @@ if __name__ == "__main__":
             small, large = (measure(None, kind, count) for count in SIZES)
             print(
                 f"{kind}: {small['mib']:.1f} MiB, then {large['mib']:.1f} MiB "
-                f"({large['mib'] / small['mib']:.2f} times), loaded in {large['cpu_s']:.0f} CPU s",
+                f"({large['mib'] / small['mib']:.2f} times), loaded in "
+                f"{small['cpu_s']:.1f} CPU s, then {large['cpu_s']:.1f}",
                 flush=True,
             )

@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
 from cosmos_ray.engines.base import Completion, Request, require_complete
 from cosmos_ray.engines.drawing import draw, uniforms_of
+from cosmos_ray.models.language.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.stock import media_inputs
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.parallel.sharding import allocate, freeze_as, weights_of
+from cosmos_ray.protocols.tokens import common_prefix
 
 # Sequences times their greatest length: bounds the KV cache.
 MAX_CACHED_TOKENS = 2**16
@@ -79,13 +82,16 @@ class TransformersEngine:
         """The completions after each token. Those that are the same so far share one row."""
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
         row_of = {index: prompts.index(tuple(r.prompt_ids)) for index, r in enumerate(requests)}
+        cache, media = DynamicCache(config=self._model.config), requests[0].media
+        opening = self._read_opening(prompts, cache)
+        prompts = [ids[opening:] for ids in prompts]
         width = max(map(len, prompts))
         tokens = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts])
         visible = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts])
+        visible = F.pad(visible, (opening, 0), value=1)
         limits = [request.sampling.max_tokens for request in requests]
         draws = np.stack([uniforms_of(request, max(limits)) for request in requests])
-        sampling, media = requests[0].sampling, requests[0].media
-        cache = DynamicCache(config=self._model.config)
+        sampling = requests[0].sampling
         completions = [Completion([], []) for _ in requests]
 
         for position in range(max(limits)):
@@ -124,6 +130,19 @@ class TransformersEngine:
                 cache.reorder_cache(parents)
             tokens = last[:, None]
             visible = torch.cat([visible[parents], torch.ones_like(tokens)], dim=1)
+
+    def _read_opening(self, prompts: Sequence[tuple[int, ...]], cache: DynamicCache) -> int:
+        """Once for all, what every prompt begins with. Returns how many tokens that is."""
+        config = self._model.config
+        # The padding will come after it, which only plain attention can look past.
+        if len(prompts) < 2 or config.model_type not in DENSE_TYPES or not attends_plainly(config):
+            return 0
+        first, last = np.array(min(prompts)), np.array(max(prompts))
+        if length := min(common_prefix(first, last), min(map(len, prompts)) - 1):
+            opening = torch.from_numpy(first[None, :length]).to(self._device)
+            self._model.base_model(opening, cache=cache, use_cache=True)
+            cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.int64))
+        return length
 
 
 def _shared_in_a_batch(request: Request) -> object:

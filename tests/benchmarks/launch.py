@@ -32,6 +32,8 @@ def launch(name, words, caches=None):
                 first = round(time.monotonic() - began, 1)
     if process.returncode:
         sys.exit(f"{name} failed")
+    if caches and not any(Path(caches).rglob("*.cubin")):
+        sys.exit(f"{name} kept its kernels elsewhere, so its caches may not have been empty")
     print("RESULT", json.dumps({"launch": name, "first_step_s": first}), flush=True)
 
 

@@ -63,10 +63,11 @@ def move_weights(team, algorithm):
     team.trainer().step(1)
 
 
-def test_ragged_prompts_score_as_in_the_stock_model(started, tolerance):
+@pytest.mark.parametrize("opening", ["", "abc 1+"])
+def test_ragged_prompts_score_as_in_the_stock_model(started, tolerance, opening):
     team, _, folder = started
     stock = AutoModelForCausalLM.from_pretrained(folder)
-    _, fields = sample(team, ["1", LONG, "2+2="], max_tokens=10)
+    _, fields = sample(team, [opening + text for text in ("1", LONG, "2+2=")], max_tokens=10)
     with torch.no_grad():
         gaps = [support.stock_logprobs(stock, f).numpy() - f["sampler_logprobs"] for f in fields]
     assert np.abs(np.concatenate(gaps)).mean() < tolerance

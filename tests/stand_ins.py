@@ -62,10 +62,11 @@ NAMES = {
         outputs/sft_policy_pi05""",
     "groot_base": "nvidia/GR00T-N1.7-3B",
     "groot_for_libero": "nvidia/GR00T-N1.7-LIBERO/libero_spatial outputs/ppo_libero_groot",
-    "grpo_run": "outputs/mine outputs/grpo_quickstart outputs/sft_quickstart",
+    "grpo_run": """outputs/mine outputs/grpo_quickstart outputs/sft_quickstart
+        outputs/dpo_quickstart outputs/opd_quickstart outputs/ppo_quickstart""",
     "lora_run": "outputs/lora",
     "shapes_run": """outputs/sft_world_quickstart outputs/sft_transfer_quickstart outputs/clips
-        outputs/bright outputs/nft_motion""",
+        outputs/bright outputs/nft_motion outputs/nft_quickstart outputs/flow_grpo_quickstart""",
     "cosmos3_policy_run": "outputs/libero outputs/sft_policy_libero outputs/sft_policy_droid",
     "libero_run": "outputs/bowl outputs/sft_libero_small outputs/ppo_libero_small",
     "push_run": "outputs/sft_policy_quickstart outputs/ppo_policy_quickstart",
@@ -94,6 +95,7 @@ NAMES = {
 EXCEPTIONS = {
     "simulators.md": {"outputs/mine": "libero_run"},
     "nft/quickstart": {"my.py": "picture_reward"},
+    "flow_grpo/quickstart": {"my.py": "picture_reward"},
 }
 
 

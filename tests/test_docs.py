@@ -16,7 +16,7 @@ from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.serving.settings import AppSettings, Batching, Limits, ModelEntry, read_settings
 from docs import reference
-from tests.manual import PAGES, SYNOPSIS, anchors, blocks
+from tests.manual import PAGES, SYNOPSIS, anchors, blocks, prose
 from tests.support import ROOT
 
 INDEXES = (*reference.GENERATED, "migration.md", "troubleshooting.md")  # they explain no key
@@ -115,6 +115,13 @@ def test_the_readme_leads_to_every_page_and_names_every_extra():
         "optional-dependencies"
     ]
     assert {extra for extra in extras if f"`{extra}`" not in readme} == {"bench", "dev"}
+
+
+def test_every_row_of_a_table_has_as_many_cells_as_its_header():
+    for page, text in PAGES.items():
+        for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(text)):
+            header, *rows = table.replace(r"\|", "").splitlines()
+            assert [row for row in rows if row.count("|") != header.count("|")] == [], page.name
 
 
 def test_every_link_leads_somewhere():

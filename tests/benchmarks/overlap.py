@@ -33,6 +33,7 @@ def on_gpu():
 
     # The engine stays awake, so the trainer must fit beside its share.
     overrides = ["rollout.gpu_memory_utilization=0.22", "trainer.micro_batch_tokens=8192"]
+    overrides += ["rollout.engine=vllm"]  # whose Python leaves the card to the trainer
     return workloads.grpo_rows(7), gpu_workload()[1], overrides, (4, 6)
 
 

@@ -13,8 +13,8 @@ from cosmos_ray.cli.generate_flags import add_flags, sample_flags, settings_from
 from cosmos_ray.progress import Console, Progress
 
 if TYPE_CHECKING:
-    from cosmos_ray.inference.batch.jobs import Outcome
     from cosmos_ray.inference.batch.plan import Plan
+    from cosmos_ray.inference.jobs import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

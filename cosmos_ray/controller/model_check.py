@@ -67,7 +67,7 @@ def check_codecs(recipe: Recipe, model: ModelSource, fetch: bool, key: str = "mo
 
 def _is_due(model: ModelSource, fetch: bool) -> bool:
     """Whether missing weights are a mistake."""
-    return fetch or (is_local(model) and not Path(model.path, SKETCH).is_file())
+    return fetch or (is_local(model) and not (locate(model.path) / SKETCH).is_file())
 
 
 def _data_has(recipe: Recipe, key: str) -> bool:

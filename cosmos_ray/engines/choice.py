@@ -6,7 +6,7 @@ from typing import Any
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.errors import UserError
-from cosmos_ray.models.language.kinds import DENSE_TYPES, attends_plainly, config_in
+from cosmos_ray.models.kinds import DENSE_TYPES, attends_plainly, config_in
 
 # Above this, vLLM's Python no longer holds the card up, and it frees the weights between turns.
 MAX_NATIVE_PARAMETERS = 4.1e9

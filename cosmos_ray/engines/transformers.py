@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from cosmos_ray.engines.base import Completion, Request, require_complete
 from cosmos_ray.engines.drawing import draw, uniforms_of
-from cosmos_ray.models.language.kinds import DENSE_TYPES, attends_plainly
+from cosmos_ray.models.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.stock import media_inputs
 from cosmos_ray.models.library import empty_model
 from cosmos_ray.parallel.sharding import allocate, freeze_as, weights_of

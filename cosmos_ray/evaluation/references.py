@@ -9,8 +9,8 @@ import numpy as np
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference import inputs
-from cosmos_ray.inference.batch.jobs import Job
 from cosmos_ray.inference.batch.records import name_of_copy
+from cosmos_ray.inference.jobs import Job
 from cosmos_ray.inference.samples.layers import GOLDEN_PATHS, named_file
 from cosmos_ray.inference.samples.schema import ACTION_MODES, Sample
 from cosmos_ray.progress import first_and_more

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    import torch
-
     from cosmos_ray.parallel.world import World
 
 T = TypeVar("T")
@@ -37,11 +35,3 @@ class Crew:
 
 
 SOLO = Crew()
-
-
-def crew_of(size: int, device: "torch.device") -> Crew:
-    if size == 1:
-        return SOLO
-    from cosmos_ray.inference.followers import Followed
-
-    return Followed(device)

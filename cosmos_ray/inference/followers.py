@@ -18,8 +18,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cosmos_ray.cluster.actors import cause_of_death, lost_a_peer
 from cosmos_ray.config.base import Device
 from cosmos_ray.errors import Fault, RunError, UserError
-from cosmos_ray.inference.batch.jobs import Failure
-from cosmos_ray.inference.crew import Crew, T
+from cosmos_ray.inference.crew import SOLO, Crew, T
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.parallel.world import World, claim_device
 
 _AFTERMATH_S = 2.0  # the news of a death comes later than its echo in a collective
@@ -151,6 +151,10 @@ class Followed(Crew):
         if together:
             self._trouble = Failure.of(error).message
         raise Fault(f"a rank lost another: {error!s:.300}") if lost_a_peer(error) else error
+
+
+def crew_of(size: int, device: torch.device) -> Crew:
+    return SOLO if size == 1 else Followed(device)
 
 
 def _named(rank: int, error: Any) -> Exception:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from cosmos_ray.engines.flow import FlowJob, complete, sample
-from cosmos_ray.inference.batch.jobs import Setup
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.modes import actions, transfer, vision
 from cosmos_ray.inference.modes.scene import Result, Scene
 from cosmos_ray.inference.modes.studio import OnStep, Studio, Task, require_finite

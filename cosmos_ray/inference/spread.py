@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.crew import Crew
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.layout import Layout
 from cosmos_ray.inference.settings import ModelOptions
 from cosmos_ray.models.cosmos3.fast import FastFlow, Replay

@@ -13,7 +13,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from cosmos_ray.models.language.kinds import config_in, unusable
+from cosmos_ray.models.kinds import config_in, unusable
 from cosmos_ray.models.source import is_diffusers
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,11 @@ def require_finite_weights(weights: Iterable[tuple[str, Tensor]], origin: str) -
 class StoredWeights:
     """`library` must stay as its class built it: whole, without adapters, on the meta device."""
 
-    def __init__(self, library: Any, folder: Path, file_of: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, library: Any, folder: Path, file_of: dict[str, str] | None = None, held: bool = False
+    ) -> None:
+        """Tensors are mapped from their files. For those that are `held`, each is mapped once."""
+        self._open = cache(_open) if held else _open
         self.folder, self._library, self._given = folder, library, file_of
         self._expected = library.state_dict()
         renames = isinstance(library, PreTrainedModel)  # Diffusers stores tensors as they are
@@ -62,19 +66,18 @@ class StoredWeights:
         if name not in self.sources:
             raise UserError(f"The weights in {self.folder} lack {name}.")
         (key, how), *_ = self.sources[name].items()
-        with safe_open(self.folder / self.file_of[key], "pt") as file:
-            tensor = self._converted(name, how) if how else file.get_slice(key)
-            shape = list(tensor.shape) if isinstance(tensor, Tensor) else tensor.get_shape()
-            if shape != (expected := list(self._expected[name].shape)):
-                raise UserError(
-                    f"{name} has the shape {shape} in {self.folder}, but its config.json implies "
-                    f"{expected}."
-                )
-            return tensor[rows] if shape else file.get_tensor(key)
+        file = self._open(self.folder / self.file_of[key])
+        tensor = self._converted(name, how) if how else file.get_slice(key)
+        shape = list(tensor.shape) if isinstance(tensor, Tensor) else tensor.get_shape()
+        if shape != (expected := list(self._expected[name].shape)):
+            raise UserError(
+                f"{name} has the shape {shape} in {self.folder}, but its config.json implies "
+                f"{expected}."
+            )
+        return tensor[rows] if shape else file.get_tensor(key)
 
     def read_stored(self, key: str) -> Tensor:
-        with safe_open(self.folder / self.file_of[key], "pt") as file:
-            return file.get_tensor(key)
+        return self._open(self.folder / self.file_of[key]).get_tensor(key)
 
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """The model's tensor, under the names and in the pieces that the checkpoint has."""
@@ -91,3 +94,7 @@ class StoredWeights:
             converter.add_tensor(name, key, how, partial(self.read_stored, key))
         tensor = converter.convert(name, model=self._library, config=self._library.config)[name]
         return tensor[0] if isinstance(tensor, list) else tensor
+
+
+def _open(path: Path) -> Any:
+    return safe_open(path, "pt")

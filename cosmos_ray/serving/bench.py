@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cosmos_ray.config.base import Device
-from cosmos_ray.inference.batch.jobs import Failure
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.inference.layout import ONE_RANK, Layout
 from cosmos_ray.plugins import load_object, search_in
 from cosmos_ray.serving.catalog import Served, describe

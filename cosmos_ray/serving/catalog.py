@@ -13,9 +13,9 @@ from cosmos_ray.checkpoint.store import EXPORT_RECORD
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sampling import RewardTerm
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
 from cosmos_ray.inference.guardrails import require_available
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.layout import ONE_RANK, Layout, filling, reasoner_layout
 from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
 from cosmos_ray.inference.settings import GenerateSettings

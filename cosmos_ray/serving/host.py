@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.metrics import Counter, Histogram
 
-from cosmos_ray.inference.batch.jobs import Failure
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.serving.bench import Bench, Post
 from cosmos_ray.serving.line import Lines
 from cosmos_ray.serving.messages import Done, Event, HandedBack, Held, Refusal, Started

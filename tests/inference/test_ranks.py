@@ -19,7 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.errors import Fault, RunError, UserError
-from cosmos_ray.inference.crew import SOLO, crew_of
+from cosmos_ray.inference.crew import SOLO
+from cosmos_ray.inference.followers import crew_of
 from cosmos_ray.inference.generator import generator_in, open_studio
 from cosmos_ray.inference.layout import Layout
 from cosmos_ray.inference.modes.scene import read_scene

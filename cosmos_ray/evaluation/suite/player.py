@@ -9,8 +9,8 @@ from cosmos_ray.config.validate import validate_flags
 from cosmos_ray.errors import UserError
 from cosmos_ray.evaluation.suite.served import ServedPilot
 from cosmos_ray.evaluation.suite.settings import OF_A_CLIENT, PlaySettings
-from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.batch.plan import setup_for
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.policies.conventions import check_fit, conventions_of
 from cosmos_ray.inference.settings import GenerateSettings
 from cosmos_ray.models.cosmos3.card import KEY

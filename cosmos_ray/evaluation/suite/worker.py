@@ -6,7 +6,7 @@ from cosmos_ray.cluster.group import Member
 from cosmos_ray.config.base import Device
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.engines.piloting import commands_for, observations_of
-from cosmos_ray.inference.batch.jobs import Setup
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.policies.opening import open_policy
 from cosmos_ray.parallel.world import claim_device
 from cosmos_ray.protocols.batch import Payload

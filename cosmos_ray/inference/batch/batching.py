@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cosmos_ray.budget import runs_within
 from cosmos_ray.inference import memory
-from cosmos_ray.inference.batch.jobs import Job, Setup, Shift, Tower
+from cosmos_ray.inference.jobs import Job, Setup, Shift, Tower
 from cosmos_ray.plugins import user_folders
 
 _BATCH = {"reasoner": 64, "generator": 1}

@@ -16,9 +16,9 @@ from cosmos_ray.cluster.session import ray_session
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference import guardrails
 from cosmos_ray.inference.batch.batching import batches_for, shift_for
-from cosmos_ray.inference.batch.jobs import Job, Outcome, Shift
 from cosmos_ray.inference.batch.plan import Plan
 from cosmos_ray.inference.batch.rerun import kept_and_left, skipped
+from cosmos_ray.inference.jobs import Job, Outcome, Shift
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import write_atomically
 

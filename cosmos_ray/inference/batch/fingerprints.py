@@ -9,7 +9,7 @@ import xxhash
 
 from cosmos_ray.config.controls import HINTS
 from cosmos_ray.inference import guardrails, inputs
-from cosmos_ray.inference.batch.jobs import OF_THE_GENERATOR, Job, Setup
+from cosmos_ray.inference.jobs import OF_THE_GENERATOR, Job, Setup
 from cosmos_ray.models.adapter_files import CONFIG
 from cosmos_ray.models.source import is_local, sampled_digest
 from cosmos_ray.storage import Place, locate, names_in

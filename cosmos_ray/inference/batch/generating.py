@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 from cosmos_ray.config.conventions import Conventions
-from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard
 from cosmos_ray.inference.generator import generator_in, open_studio
+from cosmos_ray.inference.jobs import Outcome, Setup
 from cosmos_ray.inference.modes.actions import as_trained
 from cosmos_ray.inference.modes.scene import Result, Scene, read_scene
 from cosmos_ray.inference.modes.upsample import draft_of, sampling_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from cosmos_ray.config.sections import ModelSource
 from cosmos_ray.engines.splitting import why_not_split
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.batch.jobs import Job, Setup
 from cosmos_ray.inference.batch.records import MADE
+from cosmos_ray.inference.jobs import Job, Setup
 from cosmos_ray.inference.layout import generator_layout, reasoner_layout
 from cosmos_ray.inference.policies.conventions import trained_conventions
 from cosmos_ray.inference.samples.checks import beyond_diffusers

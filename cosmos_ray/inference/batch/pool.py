@@ -26,9 +26,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cosmos_ray.cluster.actors import cause_of_death
 from cosmos_ray.cluster.placement import can_grow, choose_device, live_nodes
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.batch.jobs import Job, Outcome, Setup, Shift
 from cosmos_ray.inference.batch.replica import Replica
 from cosmos_ray.inference.batch.roster import MAX_DEATHS, Roster
+from cosmos_ray.inference.jobs import Job, Outcome, Setup, Shift
 from cosmos_ray.inference.layout import Layout, generator_layout, gpus_for_each, reasoner_layout
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import locate, write_atomically

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from cosmos_ray.config.sampling import Sampling
-from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard
 from cosmos_ray.inference.crew import Crew
+from cosmos_ray.inference.jobs import Outcome, Setup
 from cosmos_ray.inference.reasoner import Answer, Question, Reasoner
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.inference.upsampling import UpsamplerSettings, cleaned, request_for

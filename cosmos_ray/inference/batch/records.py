@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cosmos_ray.inference import inputs
-from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.guardrails import Verdict
+from cosmos_ray.inference.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.samples.schema import Sample
 from cosmos_ray.storage import Place, locate, names_in, write_atomically
 from cosmos_ray.storage.copies import move_in

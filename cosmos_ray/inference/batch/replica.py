@@ -11,7 +11,7 @@ from ray.util.queue import Queue
 
 from cosmos_ray.config.base import Device
 from cosmos_ray.errors import Fault, RunError, UserError
-from cosmos_ray.inference.batch.jobs import Failure, Shift
+from cosmos_ray.inference.jobs import Failure, Shift
 from cosmos_ray.plugins import search_in
 from cosmos_ray.storage import locate
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.fingerprints import Fingerprints
-from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.batch.plan import Plan
 from cosmos_ray.inference.batch.records import RESULT, holds_a_result, is_finished, write_result
+from cosmos_ray.inference.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.samples.layers import validated
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage import Place, names_in

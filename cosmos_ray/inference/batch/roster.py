@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from cosmos_ray.errors import RunError
-from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome
 from cosmos_ray.inference.batch.records import Record
+from cosmos_ray.inference.jobs import Failure, Job, Outcome
 from cosmos_ray.progress import Progress
 
 MAX_DEATHS = 3  # of replicas that hold one sample, or of replicas running that load the model

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.batch.jobs import Outcome, Setup
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.guardrails import Guardrails, Verdict
+from cosmos_ray.inference.jobs import Outcome, Setup
 
 
 class Stage(Protocol):

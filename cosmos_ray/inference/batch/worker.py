@@ -11,10 +11,10 @@ import torch
 
 from cosmos_ray.errors import Fault
 from cosmos_ray.inference import memory
-from cosmos_ray.inference.batch.jobs import Failure, Job, Outcome, Shift
 from cosmos_ray.inference.batch.records import Record
 from cosmos_ray.inference.batch.stage import Guard, Stage
-from cosmos_ray.inference.crew import crew_of
+from cosmos_ray.inference.followers import crew_of
+from cosmos_ray.inference.jobs import Failure, Job, Outcome, Shift
 from cosmos_ray.inference.layout import Layout
 from cosmos_ray.progress import Progress, first_and_more
 

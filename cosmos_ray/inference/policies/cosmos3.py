@@ -6,8 +6,8 @@ import torch
 
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.config.sizes import canvas_for
-from cosmos_ray.inference.batch.jobs import Setup
 from cosmos_ray.inference.generator import Generator, open_studio
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.inference.modes.scene import Robot, Scene
 from cosmos_ray.inference.samples.schema import OF_A_POLICY, Sample
 from cosmos_ray.models.cosmos3 import prompts

@@ -5,7 +5,7 @@ import torch
 from cosmos_ray.config.conventions import COSMOS3, Conventions
 from cosmos_ray.config.policy import PolicySettings
 from cosmos_ray.engines.actions import ActionSampler
-from cosmos_ray.inference.batch.jobs import Setup
+from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.models.cosmos3.card import KEY
 from cosmos_ray.models.policies.base import FlowPolicy
 from cosmos_ray.models.policies.network import family_class, load_policy

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -12,7 +13,7 @@ from transformers import AutoTokenizer
 from cosmos_ray.errors import UserError
 from cosmos_ray.models.cosmos3.card import Card, fetch_part
 from cosmos_ray.models.cosmos3.fast import in_fp8
-from cosmos_ray.models.cosmos3.lora import add_adapter
+from cosmos_ray.models.cosmos3.library import blank_transformer
 from cosmos_ray.models.cosmos3.pixel_codec import PixelCodec
 from cosmos_ray.models.cosmos3.shards import Share, read_share
 from cosmos_ray.models.source import TOKENIZER_FILES, model_files
@@ -38,12 +39,12 @@ class Parts:
     @cached_property
     def transformer(self) -> Any:
         """On the host, mapped from its files: a weight that is never used is never read."""
-        library = self._load("transformer", diffusers.Cosmos3OmniTransformer)
-        if self._adapter:
-            add_adapter(library, self._adapter)
+        library, read = blank_transformer(self._folder(), self._dtype, self._adapter, held=True)
+        for name, parameter in library.named_parameters():
+            parameter.data = read(name, slice(None))
         if self._fp8:
             in_fp8(library, self.device, "--quantization-method")
-        return library.requires_grad_(False).eval()
+        return library
 
     @cached_property
     def vae(self) -> Any:
@@ -68,8 +69,7 @@ class Parts:
 
     def share(self, shard: int, shards: int, checked: bool) -> Share:
         """In place of `transformer`, for a rank that holds only some rows of each block."""
-        folder = fetch_part(self.card, "transformer") / "transformer"
-        share = read_share(folder, self._dtype, self._adapter, shard, shards)
+        share = read_share(self._folder(), self._dtype, self._adapter, shard, shards)
         if checked:
             whole = [pair for pair in share.library.named_parameters() if not pair[1].is_meta]
             require_finite_weights([*whole, *share.rows.items()], self.card.source.path)
@@ -84,6 +84,9 @@ class Parts:
                 if on_host or name.startswith("embed_tokens"):
                     weight.data = weight.data.clone()
 
+    def _folder(self) -> Path:
+        return fetch_part(self.card, "transformer") / "transformer"
+
     def _load(self, part: str, kind: Any) -> Any:
         folder = fetch_part(self.card, part)
         try:
@@ -93,8 +96,7 @@ class Parts:
         except (OSError, ValueError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{self.card.key}: cannot load {folder / part}: {reason}") from None
-        expected = model.state_dict().keys() - {"lm_head.weight"}
-        if lacking := sorted(expected & set(report["missing_keys"])):
+        if lacking := sorted(report["missing_keys"]):
             raise UserError(f"{self.card.key}: the weights in {folder / part} lack {lacking[0]}.")
         return model
 

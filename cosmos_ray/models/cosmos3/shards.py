@@ -10,11 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from cosmos_ray.models.cosmos3.library import whole_transformer
-from cosmos_ray.models.cosmos3.lora import add_adapter
+from cosmos_ray.models.cosmos3.library import blank_transformer
 from cosmos_ray.models.cosmos3.towers import Block
-from cosmos_ray.models.stored import StoredWeights
-from cosmos_ray.models.tuning import plain_name
 from cosmos_ray.parallel.sharding import load_shards
 
 
@@ -29,22 +26,12 @@ class Share:
 def read_share(
     folder: Path, dtype: torch.dtype, adapter: str | None, shard: int, shards: int
 ) -> Share:
-    library, stored = whole_transformer(folder), StoredWeights(whole_transformer(folder), folder)
-    published = set(library.state_dict())
-    for name, parameter in library.named_parameters():  # stand-ins that take no memory
-        precision = torch.float32 if name.startswith("time_embedder") else dtype  # as Diffusers
-        blank = torch.zeros((), dtype=precision).expand(parameter.shape)
-        torch.utils.swap_tensors(parameter, nn.Parameter(blank))
-    if adapter:
-        add_adapter(library, adapter)
-    del library.lm_head  # only the reasoner reads it
+    library, read = blank_transformer(folder, dtype, adapter, held=False)
     rows = {}
-    for name, parameter in library.requires_grad_(False).named_parameters():
+    for name, parameter in library.named_parameters():
         in_layer, size = name.startswith("layers."), -(-len(parameter) // shards)
         own = slice(shard * size, (shard + 1) * size) if in_layer else slice(None)
-        source = plain_name(name)
-        values = stored.read(source, own) if source in published else parameter[own]
-        values = values.to(parameter.dtype, copy=True)  # the files may be replaced
+        values = read(name, own).clone()  # the files may be replaced
         if in_layer:
             rows[name.removeprefix("layers.")] = values
         else:

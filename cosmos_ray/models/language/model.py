@@ -15,8 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from cosmos_ray.config.training import ParallelSettings
 from cosmos_ray.models.compilation import compile_for_any_length
+from cosmos_ray.models.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.foreign import Retokenizer
-from cosmos_ray.models.language.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.logprobs import (
     Scorer,
     Wanted,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.batch.jobs import Job
 from cosmos_ray.inference.batch.plan import require_runnable
+from cosmos_ray.inference.jobs import Job
 from cosmos_ray.inference.samples.files import Entry, checked
 from cosmos_ray.inference.samples.layers import Find
 from cosmos_ray.inference.samples.resolve import Resolver

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from cosmos_ray.errors import Fault, UserError
-from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.inputs import suffix_of
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.inference.layout import Layout
 from cosmos_ray.progress import Progress
 from cosmos_ray.serving.catalog import Served

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from cosmos_ray.errors import RunError, UserError
-from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.reasoning import question_for
 from cosmos_ray.inference.batch.stage import Guard
-from cosmos_ray.inference.crew import crew_of
+from cosmos_ray.inference.followers import crew_of
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.inference.reasoner import Question, Reasoner
 from cosmos_ray.inference.upsampling import cleaned
 from cosmos_ray.protocols.batch import text_of

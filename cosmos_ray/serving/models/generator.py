@@ -9,9 +9,9 @@ from typing import cast
 
 from cosmos_ray.inference import memory
 from cosmos_ray.inference.batch.generating import Generating
-from cosmos_ray.inference.batch.jobs import Job, Outcome, Shift
 from cosmos_ray.inference.batch.records import RESULT
 from cosmos_ray.inference.batch.worker import Worker
+from cosmos_ray.inference.jobs import Job, Outcome, Shift
 from cosmos_ray.serving.catalog import Served
 from cosmos_ray.serving.messages import Made, Step
 from cosmos_ray.serving.models.base import Model, Seat, Ticket, unpacked

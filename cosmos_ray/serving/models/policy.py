@@ -8,8 +8,8 @@ from typing import Any
 
 from cosmos_ray.config.conventions import Conventions
 from cosmos_ray.errors import UserError
-from cosmos_ray.inference.batch.jobs import Failure
 from cosmos_ray.inference.batch.worker import require_usable
+from cosmos_ray.inference.jobs import Failure
 from cosmos_ray.inference.policies.opening import open_policy
 from cosmos_ray.models.robots.spaces import denormalised
 from cosmos_ray.models.robots.transforms import (

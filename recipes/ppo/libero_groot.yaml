@@ -3,7 +3,7 @@ about:
   purpose: Joint PPO of GR00T-N1.7's action head on LIBERO-Spatial, with Cosmos-Framework's settings.
   hardware: one 80 GB GPU, and 8 CPU cores
   next_steps:
-    - "Score it: cosmos-ray eval --suite libero_spatial --starts 0-9 --checkpoint-path RUN -o outputs/groot"
+    - "Score it: cosmos-ray eval --suite libero_spatial --starts 0-9 --checkpoint-path RUN -o RUN_eval"
     - "Serve it: cosmos-ray serve --checkpoint-path RUN"
 
 algorithm: joint_ppo

@@ -5,7 +5,7 @@ about:
   notes:
     - Cosmos-Framework trains and validates on the same 50 starts. Here ten are held out.
   next_steps:
-    - "Score it: cosmos-ray eval --suite libero_spatial --starts 0-9 --checkpoint-path RUN -o outputs/pi05"
+    - "Score it: cosmos-ray eval --suite libero_spatial --starts 0-9 --checkpoint-path RUN -o RUN_eval"
     - "Serve it: cosmos-ray serve --checkpoint-path RUN"
 
 algorithm: joint_ppo

@@ -3,7 +3,7 @@ about:
   purpose: The policy of sft/libero_small improves by PPO on its LIBERO task.
   hardware: 16 CPU cores, and a GPU to render with
   next_steps:
-    - "Film it:  cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o outputs/bowl_ppo"
+    - "Film it:  cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o RUN_eval"
     - "Serve it: cosmos-ray serve --checkpoint-path RUN"
 
 algorithm: joint_ppo

@@ -3,7 +3,7 @@ about:
   purpose: The policy of sft/policy_quickstart learns by PPO to push the puck home from new starts.
   hardware: 2 CPU cores
   next_steps:
-    - "Film it:  cosmos-ray eval --suite push --checkpoint-path RUN -o outputs/push_ppo"
+    - "Film it:  cosmos-ray eval --suite push --checkpoint-path RUN -o RUN_eval"
     - "Serve it: cosmos-ray serve --checkpoint-path RUN"
 
 algorithm: joint_ppo

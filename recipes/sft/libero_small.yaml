@@ -3,9 +3,9 @@ about:
   purpose: From scratch, a small policy with two cameras copies recorded demonstrations of a LIBERO task.
   hardware: 2 CPU cores, or any one GPU
   notes:
-    - "Its data: cosmos-ray record --suite libero_spatial --tasks 0 --starts 25-49 --scripted --image-height 64 -o data/libero_bowl"
+    - "If you have no data yet: cosmos-ray record --suite libero_spatial --tasks 0 --starts 25-49 --scripted --image-height 64 -o data/libero_bowl"
   next_steps:
-    - "Try it on new starts:   cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o outputs/bowl"
+    - "Try it on new starts:   cosmos-ray eval --suite libero_spatial --tasks 0 --starts 0-24 --checkpoint-path RUN -o RUN_eval"
     - "Serve it:               cosmos-ray serve --checkpoint-path RUN"
     - "Improve it by practice: cosmos-ray train ppo/libero_small model.path=RUN"
 

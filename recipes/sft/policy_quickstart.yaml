@@ -3,7 +3,7 @@ about:
   purpose: From scratch, a small policy copies a few demonstrations of pushing a puck. It downloads nothing.
   hardware: 2 CPU cores
   next_steps:
-    - "See how often it succeeds: cosmos-ray eval --suite push --checkpoint-path RUN -o outputs/push"
+    - "See how often it succeeds: cosmos-ray eval --suite push --checkpoint-path RUN -o RUN_eval"
     - "Improve it by practice:    cosmos-ray train ppo/policy_quickstart model.path=RUN"
 
 algorithm: policy_sft

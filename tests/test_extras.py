@@ -36,18 +36,19 @@ def test_the_command_names_this_python_and_the_installed_copy(monkeypatch):
     assert shlex.split(extras.install_command("ui")) == [*uv, f"{ROOT}[ui]"]
 
 
-@pytest.mark.parametrize(
-    ("recipe", "extra", "way_out"),
-    [
-        ("grpo/quickstart", "vllm", "rollout.engine=transformers"),
-        ("ppo/libero_small", "libero", "simulator.runtime_env={py_executable: /opt/bin/python}"),
-    ],
-)
-def test_a_run_names_what_its_actors_would_lack(recipe, extra, way_out, monkeypatch):
-    monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(UserError, match=rf"cosmos-ray\[{extra}\]"):
-        require_extras(load_recipe(recipe), on_gpus=True)
-    require_extras(load_recipe(recipe, [way_out]), on_gpus=True)
+def test_a_run_names_what_its_actors_would_lack(tiny_model, monkeypatch):
+    def check(recipe, *overrides, on_gpus=True):
+        require_extras(load_recipe(recipe, [f"model.path={tiny_model}", *overrides]), on_gpus)
+
+    for module in ("vllm", "libero"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=r"cosmos-ray\[vllm\]"):
+        check("grpo/quickstart", "rollout.engine=vllm")
+    check("grpo/quickstart", "rollout.engine=transformers")
+    check("grpo/quickstart", on_gpus=False)
+    with pytest.raises(UserError, match=r"cosmos-ray\[libero\]"):
+        check("ppo/libero_small")
+    check("ppo/libero_small", "simulator.runtime_env={py_executable: /opt/bin/python}")
 
 
 def test_a_server_says_why_it_has_no_page(tiny_model, monkeypatch, capsys):

@@ -67,8 +67,10 @@ def _accelerators() -> Iterator[Finding]:
         card = torch.cuda.get_device_properties(index)
         text = f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB"
         yield ("ok", text) if card.major >= 8 else ("FAIL", f"{text}: needs Ampere or newer")
-    vllm = _version("vllm")
-    yield ("ok", f"vllm {vllm}") if vllm else ("FAIL", extras.missing("vllm", "Sampling on a GPU"))
+    if vllm := _version("vllm"):
+        yield "ok", f"vllm {vllm}"
+    else:
+        yield "note", extras.missing("vllm", "Fast chat, or sampling from a large model,")
 
 
 def _machine() -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 
 import ray
 
@@ -22,8 +23,8 @@ def main(dashboard: bool, home: str) -> None:
             log_to_driver=False,
             logging_level="ERROR",
         )
-        print(context.address_info["gcs_address"], context.dashboard_url or "", file=replies)
-        replies.close()
+        with suppress(BrokenPipeError), replies:  # the parent may have died meanwhile
+            print(context.address_info["gcs_address"], context.dashboard_url or "", file=replies)
         sys.stdin.read()  # returns when the parent closes the pipe, or dies
     finally:
         kill_descendants(os.getpid())

@@ -1,6 +1,6 @@
 """What a sampling engine does."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -53,6 +53,31 @@ class StreamingEngine(Engine, Protocol):
 
     def abort(self, key: str) -> None:
         """Forget a request, finished or not."""
+
+
+class KeepsWeights:
+    """The sync of an engine whose weights stay on its device. `loaders` set them, by name."""
+
+    def __init__(self, loaders: Mapping[str, Callable[[Tensor], object]], device: torch.device):
+        self._loaders, self._missing, self._device = loaders, set(loaders), device
+
+    def sleep(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def begin_sync(self) -> None:
+        self._missing = set(self._loaders)
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            self._loaders[name](tensor)
+            self._missing.discard(name)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # the trainer reuses the bucket as soon as this returns
+
+    def end_sync(self) -> None:
+        require_complete(self._missing)
 
 
 def require_complete(missing: Set[str]) -> None:

@@ -9,7 +9,7 @@ from cosmos_ray.errors import UserError
 from cosmos_ray.models.kinds import DENSE_TYPES, attends_plainly, config_in
 
 # Above this, vLLM's Python no longer holds the card up, and it frees the weights between turns.
-MAX_NATIVE_PARAMETERS = 4.1e9
+MAX_NATIVE_PARAMETERS = 3.5e9
 _HEAD_WIDTHS, _MAX_HEADS_PER_KEY = (16, 32, 64, 128), 32
 
 

@@ -1,7 +1,7 @@
 """Sampling with a Transformers model and its KV cache: on a CPU, or where vLLM cannot serve."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from cosmos_ray.engines.base import Completion, Request, require_complete
+from cosmos_ray.engines.base import Completion, KeepsWeights, Request
 from cosmos_ray.engines.drawing import draw, uniforms_of
 from cosmos_ray.models.kinds import DENSE_TYPES, attends_plainly
 from cosmos_ray.models.language.stock import media_inputs
@@ -22,33 +22,13 @@ from cosmos_ray.protocols.tokens import common_prefix
 MAX_CACHED_TOKENS = 2**16
 
 
-class TransformersEngine:
+class TransformersEngine(KeepsWeights):
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self._device = device
         self._model = empty_model(folder)
         freeze_as(self._model, dtype)
         allocate(self._model, device)
-        self._weights = weights_of(self._model)
-        self._missing = set(self._weights)
+        super().__init__({name: own.copy_ for name, own in weights_of(self._model).items()}, device)
         self._running: dict[str, tuple[Request, Iterator[list[Completion]]]] = {}
-
-    def sleep(self) -> None:
-        """The weights stay where they are."""
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-
-    def begin_sync(self) -> None:
-        self._missing = set(self._weights)
-
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
-            self._weights[name].copy_(tensor)
-            self._missing.discard(name)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()  # the trainer reuses the bucket as soon as this returns
-
-    def end_sync(self) -> None:
-        require_complete(self._missing)
 
     def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
         longest = max(len(request.prompt_ids) for request in requests)

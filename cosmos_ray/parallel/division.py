@@ -75,9 +75,11 @@ class Division:
             return result
 
         if self.mesh.pipeline is None:
+            # Gradients that are kept whole would lie beside those of an earlier call.
+            first = all(parameter.grad is None for parameter in model.library.parameters())
             for micro in micros:
                 if self.mesh.world.size == 1:
-                    sharding.keep_whole(model, micro is not micros[-1])
+                    sharding.keep_whole(model, more := micro is not micros[-1], more and first)
                 loss = compute(micro)
                 if torch.is_grad_enabled():
                     loss.backward()

@@ -43,11 +43,11 @@ def shard(model: Model, mesh: Mesh, compute: torch.dtype, absent: Set[str]) -> N
     make_unit(model, across_tensor=True)
 
 
-def keep_whole(model: Any, keep: bool) -> None:
-    """Past the next backward pass. A lone rank then casts its weights once for all its passes."""
+def keep_whole(model: Any, weights: bool, gradients: bool) -> None:
+    """Past the next backward pass. A lone rank then copies these once for all its passes."""
     if isinstance(model, FSDPModule):
-        model.set_reshard_after_backward(not keep)
-        model.set_requires_gradient_sync(not keep)
+        model.set_reshard_after_backward(not weights)
+        model.set_requires_gradient_sync(not gradients)
 
 
 def release_gathered(model: Any) -> None:

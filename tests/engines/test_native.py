@@ -15,7 +15,7 @@ from cosmos_ray.config.sampling import RolloutSettings, Sampling
 from cosmos_ray.engines.base import Request
 from cosmos_ray.engines.choice import engine_for
 from cosmos_ray.engines.drawing import STRETCH, draw
-from cosmos_ray.engines.native.cache import Cache
+from cosmos_ray.engines.native.cache import Cache, require_sound_kernel
 from cosmos_ray.engines.native.engine import NativeEngine
 from cosmos_ray.engines.native.pages import BURST, PAGE, SPARE_PAGE, Pages, Run, most_pages
 from cosmos_ray.engines.transformers import TransformersEngine
@@ -75,6 +75,32 @@ def test_it_scores_as_the_stock_model_and_draws_as_the_other_engine(kind, device
     assert gaps(stock, asked, completions, 0.8).max() < 1e-4
     other = loaded(TransformersEngine(folder, torch.float32, torch.device(device)), stock)
     assert [c.token_ids for c in completions] == [c.token_ids for c in other.generate(asked, {EOS})]
+
+
+@pytest.mark.parametrize("narrow", [{"temperature": 0}, {"top_k": 3}, {"top_p": 0.6}], ids=str)
+def test_validations_ways_of_drawing_agree_with_the_other_engine(tiny_model, device, narrow):
+    engine, stock = native(tiny_model, device)
+    other = loaded(TransformersEngine(tiny_model, torch.float32, torch.device(device)), stock)
+    asked = requests([4], max_tokens=10, logit_bias={5: 1.0}, **narrow)
+    for ours, theirs in zip(*(e.generate(asked, set()) for e in (engine, other)), strict=True):
+        assert ours.token_ids == theirs.token_ids
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+
+
+def test_the_cache_only_grows_while_awake(tiny_model):
+    engine, sizes = native(tiny_model)[0], []
+    for members in (2, 1, 3):
+        engine.generate(requests([4], members, max_tokens=1), set())
+        sizes.append(engine._cache._memory.numel())
+    engine.sleep()
+    assert engine._cache._memory.numel() < sizes[0] == sizes[1] < sizes[2]
+
+
+def test_a_kernel_that_is_wrong_on_this_card_is_refused(monkeypatch):
+    require_sound_kernel(4, 2, 16, torch.zeros(1))
+    monkeypatch.setattr(Cache, "attend", lambda self, layer, query, *_: query)
+    with pytest.raises(UserError, match=r"wrong numbers on this card\. Set rollout\.engine"):
+        require_sound_kernel(4, 2, 16, torch.zeros(1))
 
 
 def test_rows_that_lose_their_pages_write_the_same(tiny_model, device):

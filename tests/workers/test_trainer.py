@@ -39,6 +39,16 @@ def test_pitfall_1_any_split_gives_the_stock_gradient(tiny_model, settings):
     torch.testing.assert_close(support.gradients_of(trainer), expected, atol=1e-6, rtol=1e-5)
 
 
+def test_a_lone_rank_in_bf16_adds_up_its_passes_and_its_calls(tiny_model):
+    batch = support.random_batch(LENGTHS)
+    trainer = support.local_trainer(tiny_model, param_dtype="bfloat16", micro_batch_tokens=45)
+    for _ in range(2):
+        trainer.backward(batch, objective())
+    found = support.gradients_of(trainer)
+    for name, once in support.stock_gradients(tiny_model, batch).items():
+        assert (found[name] - 2 * once).norm() < 0.1 * once.norm(), name
+
+
 def test_chunked_logits_give_the_stock_gradient(tiny_model, monkeypatch):
     monkeypatch.setitem(logprobs.MAX_LOGITS, "cpu", 10 * len(support.VOCAB))
     batch, trainer = support.random_batch(LENGTHS), support.local_trainer(tiny_model)

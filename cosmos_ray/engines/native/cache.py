@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cosmos_ray.engines.native.pages import PAGE, SPARE_PAGE, Prefix, Run, most_pages
+from cosmos_ray.config.sampling import Sampling
+from cosmos_ray.engines.base import Request
+from cosmos_ray.engines.native.pages import PAGE, SPARE_PAGE, Pages, Prefix, Run, most_pages
+from cosmos_ray.errors import UserError
 
 ALIGNMENT = 16  # values; the kernel finds the cache at a multiple of it from the anchor
 
@@ -28,6 +31,12 @@ class Cache:
         self.ranks = like.new_zeros(rows, 2, dtype=torch.int32)  # in its group, of so many
 
     def allocate(self, pages: int) -> None:
+        """At least so many. They stay until `free`."""
+        if self._memory is not self._anchor:
+            if pages <= self._memory.shape[1]:
+                return
+            self.free()
+            torch.cuda.empty_cache()  # or the allocator would keep the smaller block too
         self._memory = self._anchor.new_empty(self._layers, pages, *self._page)
         unit, start = ALIGNMENT * self._anchor.itemsize, self._anchor.data_ptr()
         offsets = [(layer.data_ptr() - start) // unit for layer in self._memory]
@@ -83,3 +92,26 @@ class Cache:
             one = F.scaled_dot_product_attention(query[row, :, None], keys, values, enable_gqa=True)
             outputs.append(one[:, 0])
         return torch.stack(outputs)
+
+
+def require_sound_kernel(heads: int, key_heads: int, width: int, like: Tensor) -> None:
+    """On this card and at this shape, for two rows that share a prompt of over a page."""
+    runs = [Run(Request([0] * (PAGE + 9), Sampling(max_tokens=1), 0)) for _ in range(2)]
+    Pages(runs, count := 8, len(runs)).make_room()
+    cache = Cache(1, key_heads, width, like, len(runs), 2 * PAGE)
+    cache.allocate(count)
+    cache.seat(runs, len(runs))
+    seeded = torch.Generator(like.device).manual_seed(0)
+    cache._memory.normal_(generator=seeded)
+    shapes = [(len(runs), each, width) for each in (heads, key_heads, key_heads)]
+    query, key, value = (like.new_empty(shape).normal_(generator=seeded) for shape in shapes)
+    remedy = "Set rollout.engine=vllm or transformers."
+    try:
+        found = cache.attend(0, query, key, value).float()
+    except Exception as error:  # Triton has many kinds, and so has a missing C compiler
+        raise UserError(
+            f"The native engine's kernel fails here: {error!s:.300}. {remedy}"
+        ) from error
+    expected = cache.attend_plainly(0, query, key, value).float()
+    if not (found - expected).norm() < 0.03 * expected.norm():
+        raise UserError(f"The native engine's kernel gives wrong numbers on this card. {remedy}")

@@ -1,7 +1,7 @@
 """The loop: read new prompts, replay a burst of steps, and only then look at their tokens."""
 
 import itertools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cosmos_ray.budget import runs_within
 from cosmos_ray.config.sampling import RolloutSettings, Sampling
-from cosmos_ray.engines.base import Completion, Request, cache_bytes, graph_sizes, require_complete
+from cosmos_ray.engines.base import Completion, KeepsWeights, Request, cache_bytes, graph_sizes
 from cosmos_ray.engines.drawing import draw, draw_scaled, is_plain
-from cosmos_ray.engines.native.cache import Cache
+from cosmos_ray.engines.native.cache import Cache, require_sound_kernel
 from cosmos_ray.engines.native.decoder import Decoder
 from cosmos_ray.engines.native.pages import BURST, Pages, Prefix, Run, most_pages
 from cosmos_ray.errors import UserError
@@ -30,7 +30,7 @@ _WARM_UP_ROWS = 128  # the compiler tunes its kernels to the first size that it 
 _MEMORY_KEY = "rollout.gpu_memory_utilization"
 
 
-class NativeEngine:
+class NativeEngine(KeepsWeights):
     @torch.no_grad()
     def __init__(
         self,
@@ -42,7 +42,7 @@ class NativeEngine:
         compiled: bool,
     ) -> None:
         freeze_as(library := empty_model(folder), dtype)
-        self._device, self._sizes = device, graph_sizes(max(sequences, _WARM_UP_ROWS))[1:]
+        self._sizes = graph_sizes(max(sequences, _WARM_UP_ROWS))[1:]
         length, rows = settings.max_model_len, self._sizes[-1]
         room = CPU_CACHE_BYTES
         if device.type == "cuda":
@@ -50,6 +50,7 @@ class NativeEngine:
         if fp8 := settings.quantization == "fp8":
             require_fp8(device, "rollout.quantization")
         self._decoder = Decoder(library, device, length + BURST, fp8)
+        super().__init__(self._decoder.loaders, device)
         head, layers = self._decoder.head.weight, library.get_decoder().layers
         heads = library.config.num_key_value_heads, layers[0].self_attn.head_dim
         self._cache = Cache(len(layers), *heads, head, rows, length)
@@ -66,8 +67,9 @@ class NativeEngine:
         self._bias = torch.zeros(len(head), device=device)
         self._temperature = torch.ones(1, device=device)
         self._graphs: dict[object, torch.cuda.CUDAGraph] = {}
-        self._missing, self._draw_plainly = set(self._decoder.loaders), _draw_plainly
+        self._draw_plainly = _draw_plainly
         if device.type == "cuda":
+            require_sound_kernel(library.config.num_attention_heads, *heads, head)
             self._stream = torch.cuda.Stream()
             if compiled:
                 self._decoder.compile()
@@ -79,23 +81,8 @@ class NativeEngine:
             self.sleep()
 
     def sleep(self) -> None:
-        """The weights stay where they are."""
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-
-    def begin_sync(self) -> None:
-        self._missing = set(self._decoder.loaders)
-
-    @torch.no_grad()
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
-            self._decoder.loaders[name](tensor)
-            self._missing.discard(name)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()  # the trainer reuses the bucket as soon as this returns
-
-    def end_sync(self) -> None:
-        require_complete(self._missing)
+        self._cache.free()
+        super().sleep()
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], stop_ids: Set[int]) -> list[Completion]:
@@ -119,7 +106,6 @@ class NativeEngine:
                 self._read(prefixes)
             drawn = zip(pages.running, *self._burst(pages.running, sampling), strict=False)
             pages.keep([run.take(tokens, logprobs, stop_ids) for run, tokens, logprobs in drawn])
-        self._cache.free()
 
     def _read(self, prefixes: Sequence[Prefix]) -> None:
         micro, slots = MicroBatch([], [], self._device), self._cache.slots_of(prefixes)

@@ -24,6 +24,7 @@ SHOWN = ("torch", "ray", "transformers", "diffusers", "numpy", "av", "opencv-pyt
 EXPORT = "outputs/grpo_quickstart/export"
 NEEDING = {  # the others need a GPU or a checkpoint to be missed, or come with Ray
     "tune": "tune sft/quickstart rl.optimizer.lr=1e-5,1e-4 --dry-run",
+    "wandb": "train grpo/quickstart job.wandb_mode=offline",
     "ui": f"serve --checkpoint-path {EXPORT} --ui --dry-run",
     "guardrail": "generate -i sample.json -o made --checkpoint-path Cosmos3-Nano --dry-run",
     "libero": "eval --suite libero_goal --scripted -o goal",

@@ -1,6 +1,5 @@
 """The process that the user started: plans a run, holds its folder, launches it and exports."""
 
-import importlib.util
 import shutil
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cosmos_ray import extras
 from cosmos_ray.cluster.group import LocalGroup
 from cosmos_ray.config.regime import Regime
 from cosmos_ray.config.sections import Recipe
@@ -19,7 +19,6 @@ from cosmos_ray.controller.loop import Loop, RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for, make_plan
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.start import with_start
-from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage.lease import Lease
 from cosmos_ray.storage.s3_client import patience
@@ -33,8 +32,8 @@ def run(
 ) -> RunResult:
     """`held` is the lock of the whole run, if this is one of its stages."""
     _show_notes(recipe, progress)
-    if recipe.job.wandb_mode != "disabled" and not importlib.util.find_spec("wandb"):
-        raise UserError("job.wandb_mode needs W&B: run `pip install '.[wandb]'` in the checkout.")
+    if recipe.job.wandb_mode != "disabled":
+        extras.require("wandb", "job.wandb_mode")
     with (
         patience(recipe.cluster.storage_timeout_s),
         _planned(recipe, progress, weights=True) as checked,

@@ -34,7 +34,7 @@ def pin_models(recipe: Recipe, progress: Progress) -> Recipe:
     """Fetches no weights."""
     pinned = {}
     for name, model in _models(recipe).items():
-        progress.doing(f"fetching {model.path}")
+        progress.doing(f"opening {model.path}")
         model = model.model_copy(update={"path": exported(model.path, f"{name}.path")})
         pinned[name] = pin(model, model_folder(model, weights=False, key=f"{name}.path"))
     return _with_saved_adapter(recipe.model_copy(update=pinned))
@@ -44,7 +44,9 @@ def fingerprints(recipe: Recipe, fetch: bool, progress: Progress) -> dict[str, s
     """By key. Without `fetch`, only of the weights that are here already."""
     found = {}
     for name, model in _models(recipe).items():
-        progress.doing(f"fetching the weights of {model.path}")
+        progress.doing(
+            f"{'reading' if is_local(model) else 'fetching'} the weights of {model.path}"
+        )
         folder = model_folder(model, fetch, f"{name}.path")
         if getattr(model, "from_scratch", False):
             found[f"{name}.path"] = sampled_digest(sorted(folder.glob("*.json")))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cosmos_ray import extras
 from cosmos_ray.config.sampling import RolloutSettings
 from cosmos_ray.engines.base import Completion, Request, cache_bytes, graph_sizes, require_complete
 from cosmos_ray.engines.splitting import why_not_split
@@ -49,10 +50,8 @@ class VllmEngine:
         try:
             from vllm import LLM
         except ModuleNotFoundError as error:
-            raise UserError(
-                f"Sampling on a GPU needs vLLM ({error}). Run `pip install '.[vllm]'` in the "
-                "checkout, or set cluster.device=cpu."
-            ) from None
+            advice = extras.missing("vllm", "Sampling on a GPU", "set cluster.device=cpu")
+            raise UserError(f"{error}: {advice}") from None
         if world is None:  # left to itself, vLLM would open a rendezvous port on every interface
             World(0, 1, torch.device("cuda", 0)).join(Rendezvous())
         sizes = graph_sizes(sequences)

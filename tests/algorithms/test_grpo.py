@@ -99,7 +99,7 @@ def test_a_sync_that_never_arrives_stops_the_run(recipe, monkeypatch):
 def test_one_broken_engine_is_noticed_even_though_its_groups_are_tied(recipe):
     with support.started_team(recipe) as (team, algorithm):
         healthy, _ = algorithm.collect(team, support.prompts(*"12345678"), step=1)
-        team.rollout().group.worker.engine._weights["model.norm.weight"].mul_(-3)
+        team.rollout().group.worker.engine._model.model.norm.weight.mul_(-3)
         broken, _ = algorithm.collect(team, support.prompts(*"123456789"), step=1)
         tied = [replace(row, advantage=0.0, engine=1) for row in broken.groups()[-1]]
         batch = Batch(healthy.rows + tuple(tied), broken.handles + healthy.handles)

@@ -177,7 +177,7 @@ def test_the_guard_passes_honest_staleness_and_stops_a_failed_sync(recipe, tmp_p
 
     def only_once(engine, weights):
         loads.append(None)
-        load(engine, weights if len(loads) == 1 else dict(engine._weights).items())
+        load(engine, weights if len(loads) == 1 else engine._model.named_parameters())
 
     monkeypatch.setattr(TransformersEngine, "load", only_once)
     with pytest.raises(RunError, match="does not hold the trainer's weights"):

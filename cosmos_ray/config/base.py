@@ -10,6 +10,8 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
+    ValidatorFunctionWrapHandler,
+    field_validator,
 )
 
 from cosmos_ray.plugins import anchor
@@ -54,6 +56,13 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _yes_is_no_number(cls, given: Any, validated: ValidatorFunctionWrapHandler) -> Any:
+        if type(value := validated(given)) in (int, float) and isinstance(given, bool):
+            raise ValueError("it takes a number, and not yes or no")
+        return value
 
     def is_default(self, key: str) -> bool:
         return getattr(self, key) == type(self).model_fields[key].get_default()

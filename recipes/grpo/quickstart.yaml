@@ -17,9 +17,6 @@ about:
 
 algorithm: grpo
 
-data:
-  workers: 0  # a loader would take longer to start than these rows take to read
-
 rollout:
   max_tokens: 12
 

@@ -45,6 +45,12 @@ def test_every_recipe_takes_every_group_option(name):
         assert len({repr(each) for each in recipes}) == len(options)
 
 
+def test_yes_is_not_taken_for_a_number(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("defaults: [/grpo/quickstart]\nrl: {max_steps: yes}")
+    with pytest.raises(UserError, match=r"rl\.max_steps: it takes a number"):
+        load_recipe(str(file))
+
+
 def test_a_group_wins_over_the_recipe_and_a_key_over_the_group():
     rl = load_recipe(
         "grpo/gsm8k", ["rl.batch_per_replica=64", "variant=gspo", "rl.epsilon_low=0.1"]

@@ -3,3 +3,4 @@ path: ${recipes:}/data/sums
 subset: null
 prompt_column: prompt
 system_prompt: null
+workers: 0  # a loader would take longer to start than these rows take to read

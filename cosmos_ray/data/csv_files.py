@@ -20,9 +20,12 @@ def read_csv(path: Place, settings: DataSettings) -> Records:
     lines = text.lines(path, settings.encoding)
     head = list(itertools.islice(lines, MAX_LINES_BEFORE_HEADER + 1))
     start, delimiter, header = _find_header(path, head, settings)
-    keys, is_first = _keys(header, f"{path}, line {start}"), True
+    keys = _keys(header, f"{path}, line {start}")
     answers = Names(settings).response
     known = layout_columns(settings) | set(map(column_key, answers))
+    # A line such as "Input,Output" may only group the columns of the real header below it.
+    telling = layout_columns(settings) - {"input"}
+    may_be_groups = keys.isdisjoint(telling)
     body = itertools.chain(head[start:], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -35,17 +38,17 @@ def read_csv(path: Place, settings: DataSettings) -> Records:
             raise UserError(f"{origin}: not valid CSV: {error}. Check its quotes.") from None
         if all(map(_FILLER.fullmatch, cells)):
             continue
-        if is_first or max(map(len, cells)) <= 2 * max(map(len, header)):  # spares long rows
+        if may_be_groups or max(map(len, cells)) <= 2 * max(map(len, header)):  # spares long rows
             named = {column_key(cell) for cell in cells if cell}
-            # Joined files repeat their header, and a line of groups may stand above the real one.
-            if named == keys or (is_first and len(named & known) > 1):
-                header, keys = cells, _keys(cells, origin)
+            # Joined files repeat their header.
+            if named == keys or (may_be_groups and len(named & known) > 1 and named & telling):
+                header, keys, may_be_groups = cells, _keys(cells, origin), False
                 continue
         _check_width(cells, header, delimiter, origin)
         row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
         if delimiter == ";" and not settings.replies:
             _check_answer(Row(row).get(*answers), origin)
-        is_first = False
+        may_be_groups = False
         yield origin, row
 
 

@@ -103,10 +103,13 @@ def walk(top: Place) -> Iterator[tuple[Place, list[str], list[str]]]:
 
 def _walk_local(top: Path, roots: list[Path]) -> Iterator[tuple[Place, list[str], list[str]]]:
     for name, folders, files in os.walk(top):
-        yield (folder := Path(name)), folders, files
+        real = (folder := Path(name)).resolve()
+        folders[:] = [child for child in folders if real / child not in roots]
+        yield folder, folders, files
         for link in sorted(filter(Path.is_symlink, (folder / child for child in folders))):
             target = link.resolve()
-            if not any(target.is_relative_to(r) or r.is_relative_to(target) for r in roots):
+            leads_up = real.is_relative_to(target) or roots[0].is_relative_to(target)
+            if not leads_up and not any(map(target.is_relative_to, roots)):
                 roots.append(target)
                 yield from _walk_local(link, roots)
 

@@ -33,6 +33,15 @@ def test_a_linked_folder_is_read_once(tmp_path):
     assert [each.prompt for each in read(tmp_path / "set")] == ["a", "b"]
 
 
+def test_a_link_to_the_parent_of_a_linked_folder_adds_the_rest_of_it(tmp_path):
+    write(tmp_path / "disk/cats/a.csv", "prompt\ncat")
+    write(tmp_path / "disk/dogs/a.csv", "prompt\ndog")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/a").symlink_to(tmp_path / "disk/cats")
+    (tmp_path / "set/b").symlink_to(tmp_path / "disk")
+    assert [each.prompt for each in read(tmp_path / "set")] == ["cat", "dog"]
+
+
 def test_brackets_in_a_folders_name_are_no_pattern(tmp_path):
     write(tmp_path / "set [2]/a.csv", "prompt\na")
     assert [each.prompt for each in read(tmp_path / "set [2]/*.csv")] == ["a"]

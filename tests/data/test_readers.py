@@ -69,6 +69,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
     assert read(tmp_path / name, content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("header", "first"),
+    [("prompt,a,b,answer", "Mouse?,Input,Output,A"), ("input,a,b,output", "Mouse?,Input,Answer,A")],
+)
+def test_a_first_row_that_holds_names_of_columns_is_a_row(tmp_path, header, first):
+    rows = read(tmp_path / "a.csv", f"{header}\n{first}\nCat?,Pet,Pest,B\n")
+    assert rows == [("Mouse?", "A"), ("Cat?", "B")]
+
+
 def test_parquet_and_chats(tmp_path):
     chat = [{"role": "user", "content": "hi"}]
     table = pyarrow.Table.from_pylist([{"prompt": chat, "answer": 0}])

@@ -145,12 +145,13 @@ def test_a_list_is_the_same_however_it_was_saved(tmp_path, data):
         ("# only this\n\n", "lists nothing"),
         ("rat\ncat, dog", "line 2: 'cat, dog' looks like several"),
         ("rat*", "wildcard"),
+        ("caf\ufffd", "lost a character"),
         ('[\n"rat"\n]', "line 1.*only punctuation"),
         (b"a" * (MAX_CHARACTERS + 1), "over 4194304 characters"),
         ('["rat"]', "looks like JSON"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_list_that_would_be_misread_is_refused(tmp_path, data, message):
     with pytest.raises(UserError, match=f"--guardrail-blocklist: .*list.txt.*{message}"):

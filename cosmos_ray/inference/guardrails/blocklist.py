@@ -75,6 +75,8 @@ def _problem_with(entry: str, words: Words) -> str:
     """Such lines would block nothing, or nearly everything, and nobody would be told."""
     if any(border in entry for border in _CELL_BORDERS):
         return "looks like several entries. Write one a line, without commas, semicolons or tabs"
+    if "\ufffd" in entry:
+        return "has lost a character, as a file does that is opened in the wrong encoding"
     if re.match(r'[\[{]\s*"', entry):
         return "looks like JSON. Write one word or phrase a line"
     if regex.search(r"^\*+\w|\w\*+$", entry):

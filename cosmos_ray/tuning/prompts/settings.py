@@ -3,13 +3,13 @@
 import re
 from typing import Any, Self
 
-import yaml
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from cosmos_ray.config.base import Section, Text
 from cosmos_ray.config.conventions import Seed
 from cosmos_ray.config.data import DataSettings
 from cosmos_ray.config.sampling import RewardTerms
+from cosmos_ray.config.yaml_text import documents_in
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.endpoint import Endpoint, Purpose, base_url
 from cosmos_ray.inference.settings import flag
@@ -63,8 +63,8 @@ class PromptSettings(Section):
     @classmethod
     def _as_in_a_recipe(cls, words: list[str]) -> list[Any]:
         try:
-            return [yaml.safe_load(w) if w.lstrip().startswith("{") else w for w in words]
-        except yaml.YAMLError:
+            return [documents_in(w)[0] if w.lstrip().startswith("{") else w for w in words]
+        except ValueError:
             raise ValueError("write a term as {function: NAME, weight: 1, args: {...}}") from None
 
     @field_validator("request_args", "reflection_request_args")

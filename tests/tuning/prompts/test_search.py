@@ -119,9 +119,9 @@ def test_another_endpoint_reflects_without_the_first_ones_token(tune, server, mo
 
 
 def test_rewards_are_summed_as_in_training(tune):
-    Path("mine.py").write_text("def short(completion):\n    return -len(completion)\n")
+    Path("mine.py").write_text("def short(completion, by):\n    return -by * len(completion)\n")
     flags = "--max-calls 9 --reward last_number"
-    assert tune(flags, "{function: 'mine.py:short', weight: 0.1}") == 0
+    assert tune(flags, "{function: 'mine.py:short', weight: 0.1, args: {by: 1e0}}") == 0
     assert scores("baseline") == (-1, -1) and scores("best") == pytest.approx((-0.05, -0.525))
 
 

@@ -17,8 +17,10 @@ from cosmos_ray.controller.folder import check_folder, export_final, occupy
 from cosmos_ray.controller.link import Link
 from cosmos_ray.controller.loop import Loop, RunResult, conclude
 from cosmos_ray.controller.plan import Plan, layout_for, make_plan
+from cosmos_ray.controller.reach import require_extras
 from cosmos_ray.controller.restarts import Restarts
 from cosmos_ray.controller.start import with_start
+from cosmos_ray.errors import UserError
 from cosmos_ray.progress import Progress
 from cosmos_ray.storage.lease import Lease
 from cosmos_ray.storage.s3_client import patience
@@ -32,8 +34,7 @@ def run(
 ) -> RunResult:
     """`held` is the lock of the whole run, if this is one of its stages."""
     _show_notes(recipe, progress)
-    if recipe.job.wandb_mode != "disabled":
-        extras.require("wandb", "job.wandb_mode")
+    _require_wandb(recipe)
     with (
         patience(recipe.cluster.storage_timeout_s),
         _planned(recipe, progress, weights=True) as checked,
@@ -80,6 +81,11 @@ def dry_run(
     with _planned(recipe, progress, weights=False) as plan:
         memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB, regime)
         progress.say("\n".join(memory.describe()))
+        try:
+            _require_wandb(recipe)
+            require_extras(plan.recipe, device == "cuda")
+        except UserError as lacking:  # the run may be meant for another machine
+            progress.say(f"warning: {lacking}")
         _show_start(plan, progress)
     progress.say("The recipe and its data are valid.")
     digests = {k: value for k, value in plan.identity.items() if k.endswith((".path", ".mixture"))}
@@ -104,6 +110,11 @@ def _planned(recipe: Recipe, progress: Progress, weights: bool) -> Iterator[Plan
         if plan.data.validation:
             progress.say(f"validation: {len(plan.data.validation)} rows")
         yield plan
+
+
+def _require_wandb(recipe: Recipe) -> None:
+    if recipe.job.wandb_mode != "disabled":
+        extras.require("wandb", "job.wandb_mode")
 
 
 def _show_notes(recipe: Recipe, progress: Progress) -> None:

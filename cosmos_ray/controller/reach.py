@@ -23,7 +23,7 @@ def require_extras(recipe: Recipe, on_gpus: bool) -> None:
     specs = algorithm_of(recipe).roles()
     for name, spec in specs.items() if on_gpus else ():
         if isinstance(spec, RolloutSpec) and engine_of(spec, specs, "cuda") == "vllm":
-            extras.require("vllm", "Sampling on a GPU", f"set {name}.engine=transformers")
+            extras.require("vllm", "The engine vllm", f"set {name}.engine=transformers")
 
 
 def needs_of(plan: Plan) -> tuple[Lease, dict[str, str]]:

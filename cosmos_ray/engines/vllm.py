@@ -50,7 +50,7 @@ class VllmEngine:
         try:
             from vllm import LLM
         except ModuleNotFoundError as error:
-            advice = extras.missing("vllm", "Sampling on a GPU", "set cluster.device=cpu")
+            advice = extras.missing("vllm", "The engine vllm", "set rollout.engine=transformers")
             raise UserError(f"{error}: {advice}") from None
         if world is None:  # left to itself, vLLM would open a rendezvous port on every interface
             World(0, 1, torch.device("cuda", 0)).join(Rendezvous())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cosmos_ray.config.generator import FlowRecipe, GeneratorSource
+from cosmos_ray.config.generator import FlowRecipe, GeneratorSource, OfflineFlowRecipe
 from cosmos_ray.config.sections import Recipe
 from cosmos_ray.data.rows import RowSet
 from cosmos_ray.errors import UserError
@@ -24,7 +24,8 @@ def check_regime(recipe: Recipe, progress: Progress) -> None:
             "will undo the distillation. Train the model that it came from, and distil that again."
         )
     guided = {recipe.rollout.guidance, recipe.validation_sampling().guidance} != {1}
-    if card.sigmas and guided and not recipe.needs_many_steps:
+    only_shows = recipe.distils or isinstance(recipe, OfflineFlowRecipe)
+    if card.sigmas and guided and not (recipe.needs_many_steps and only_shows):
         raise UserError(
             f"rollout.guidance, rl.validation.sampling.guidance: {path} is distilled to "
             f"{len(card.sigmas)} steps, unguided. Set them to 1."

@@ -181,9 +181,16 @@ def test_ordinary_training_of_a_distilled_model_warns(recipe, cosmos3, plain):
     )
 
 
-@pytest.mark.parametrize("key", ["rollout.guidance", "rl.validation.sampling.guidance"])
-def test_a_distilled_model_is_not_guided_towards_a_reward(tmp_path, cosmos3, key):
-    recipe = world.write_world_recipe(tmp_path, cosmos3("distilled"), "nft")
+@pytest.mark.parametrize(
+    ("algorithm", "key"),
+    [
+        ("nft", "rollout.guidance"),
+        ("nft", "rl.validation.sampling.guidance"),
+        ("flow_grpo", "rl.validation.sampling.guidance"),
+    ],
+)
+def test_a_distilled_model_is_not_guided_towards_a_reward(tmp_path, cosmos3, algorithm, key):
+    recipe = world.write_world_recipe(tmp_path, cosmos3("distilled"), algorithm)
     with pytest.raises(UserError, match="is distilled to 4 steps, unguided"):
         dry_run(recipe, "rl.validation.enabled=true", f"{key}=2")
 

@@ -77,6 +77,7 @@ def read(path):
     for step in range(STEPS):
         data.training.examples(order.indices(step * ROWS_PER_STEP, ROWS_PER_STEP))
     assert not {"torch", "ray", "transformers"} & sys.modules.keys()
+    assert path.suffix == ".parquet" or "pyarrow" not in sys.modules
     # Unlike `ru_maxrss`, this starts afresh when a process is started from a larger one.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return {"mib": peak / 1024, "cpu_s": seconds, "rows": len(data.training) + len(data.validation)}

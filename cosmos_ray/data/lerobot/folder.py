@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import pyarrow
-import pyarrow.parquet
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from cosmos_ray.config.data import DataSource
@@ -181,6 +179,8 @@ class Folder:
 
 def read_table(file: Place, columns: list[str] | None = None, optional: Sequence[str] = ()) -> Any:
     """Without `columns`, all but the episodes' statistics, which are large."""
+    import pyarrow.parquet  # 40 MiB, which a reader of text should not pay
+
     try:
         with file.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as table:
             names = table.schema_arrow.names

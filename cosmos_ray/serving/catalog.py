@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from cosmos_ray.checkpoint.store import EXPORT_RECORD
-from cosmos_ray.config.conventions import Conventions
+from cosmos_ray.config.conventions import COSMOS3, Conventions
 from cosmos_ray.config.sampling import RewardTerm
 from cosmos_ray.errors import UserError
 from cosmos_ray.inference.batch.plan import setup_for
@@ -136,6 +136,10 @@ def _with_checkpoint(served: Served, asked: Checkpoint) -> Served:
     _require_divisible(served.name, entry, asked, endpoints)
     if policy:
         check_fit(policy, card, setup.embodiments)
+        if setup.settings.in_fp8 and policy.family != COSMOS3:
+            raise UserError(
+                "--quantization-method fp8 is only for Cosmos3 among policies. Leave it out."
+            )
     if not (card.transformer and {"generate", "chat"} & set(endpoints)):
         setup = replace(setup, guarded=setup.settings.guardrails.is_on(False))
     if setup.guarded:

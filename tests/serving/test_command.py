@@ -92,6 +92,13 @@ def test_a_mistake_is_named_before_ray_starts(folders, capsys, words, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.runs
+def test_fp8_is_refused_for_a_policy_of_another_family(pusher, capsys):
+    words = ["serve", "--checkpoint-path", str(pusher), "--dry-run"]
+    assert main(words) == 0 and main([*words, "--quantization-method", "fp8"]) == 2
+    assert "only for Cosmos3" in capsys.readouterr().err
+
+
 def test_a_short_token_and_a_taken_port_are_named(folders, capsys, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -5,7 +5,6 @@ import torch
 from cosmos_ray.config.conventions import COSMOS3, Conventions
 from cosmos_ray.config.policy import PolicySettings
 from cosmos_ray.engines.actions import ActionSampler
-from cosmos_ray.errors import UserError
 from cosmos_ray.inference.jobs import Setup
 from cosmos_ray.models.cosmos3.card import KEY
 from cosmos_ray.models.policies.base import FlowPolicy
@@ -20,10 +19,6 @@ def open_policy(setup: Setup, rules: Conventions, device: torch.device) -> Polic
 
         return Cosmos3Policy(setup, rules, device)
     kind, options, source = family_class(rules.family), setup.settings, setup.card.source
-    if options.in_fp8:
-        raise UserError(
-            "--quantization-method fp8 is only for Cosmos3 among policies. Leave it out."
-        )
     if not (isinstance(kind, type) and issubclass(kind, FlowPolicy)):
         return kind(setup, rules, device)
     folder = model_folder(PolicySettings(path=source.path, revision=source.revision), key=KEY)

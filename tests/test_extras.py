@@ -51,15 +51,14 @@ def test_a_run_names_what_its_actors_would_lack(tiny_model, monkeypatch):
     check("ppo/libero_small", "simulator.runtime_env={py_executable: /opt/bin/python}")
 
 
-@pytest.mark.parametrize(
-    ("extra", "keys"),
-    [("wandb", "job.wandb_mode=offline"), ("vllm", "cluster.device=cuda rollout.engine=vllm")],
-)
-def test_a_dry_run_warns_of_a_missing_extra(tiny_model, tmp_path, monkeypatch, capsys, extra, keys):
-    monkeypatch.setitem(sys.modules, extra, None)
-    places = [f"model.path={tiny_model}", f"job.output_dir={tmp_path}"]
-    assert main(["train", "grpo/quickstart", *places, *keys.split(), "--dry-run"]) == 0
-    assert f"cosmos-ray[{extra}]" in "".join(capsys.readouterr())
+def test_a_dry_run_warns_of_each_missing_extra(tiny_model, tmp_path, monkeypatch, capsys):
+    for extra in ("wandb", "vllm"):
+        monkeypatch.setitem(sys.modules, extra, None)
+    keys = ["job.wandb_mode=offline", "cluster.device=cuda", "rollout.engine=vllm"]
+    keys += [f"model.path={tiny_model}", f"job.output_dir={tmp_path}"]
+    assert main(["train", "grpo/quickstart", *keys, "--dry-run"]) == 0
+    said = "".join(capsys.readouterr())
+    assert "cosmos-ray[wandb]" in said and "cosmos-ray[vllm]" in said
 
 
 def test_a_server_says_why_it_has_no_page(tiny_model, monkeypatch, capsys):

@@ -81,11 +81,10 @@ def dry_run(
     with _planned(recipe, progress, weights=False) as plan:
         memory = MemoryPlan(plan, device, gpu_gib or USUAL_GPU_GIB, regime)
         progress.say("\n".join(memory.describe()))
-        try:
+        with _as_warning(progress):
             _require_wandb(recipe)
+        with _as_warning(progress):
             require_extras(plan.recipe, device == "cuda")
-        except UserError as lacking:  # the run may be meant for another machine
-            progress.say(f"warning: {lacking}")
         _show_start(plan, progress)
     progress.say("The recipe and its data are valid.")
     digests = {k: value for k, value in plan.identity.items() if k.endswith((".path", ".mixture"))}
@@ -110,6 +109,15 @@ def _planned(recipe: Recipe, progress: Progress, weights: bool) -> Iterator[Plan
         if plan.data.validation:
             progress.say(f"validation: {len(plan.data.validation)} rows")
         yield plan
+
+
+@contextmanager
+def _as_warning(progress: Progress) -> Iterator[None]:
+    """Of what this machine lacks, since a dry run may be meant for another."""
+    try:
+        yield
+    except UserError as lacking:
+        progress.say(f"warning: {lacking}")
 
 
 def _require_wandb(recipe: Recipe) -> None:

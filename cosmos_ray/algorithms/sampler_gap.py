@@ -47,8 +47,8 @@ def checked_means(sums: Metrics, settings: SamplerCheck) -> Metrics:
         raise RunError(
             f"The log-probs of the trainer and of rollout rank {engine} "
             f"differ by {gap:.3f} a token, over rl.max_logprob_gap={limit}. That engine "
-            "does not hold the trainer's weights, or computes another model, "
-            "as it does a little with rollout.quantization."
+            "does not hold the trainer's weights, or computes another model. "
+            "If rollout.quantization is on, raise the limit or turn that off."
         )
     means = {n: total / tokens for n, total in sums.items() if n.endswith(("_mean", "_frac"))}
     means |= {"loss_avg": sums["loss"], "computed_token_count": tokens}

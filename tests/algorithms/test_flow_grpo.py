@@ -72,6 +72,20 @@ def test_the_trainer_retakes_the_engines_steps_and_the_ratio_starts_at_one(
     assert [sums["kl_loss"] > 1e-6 for sums in passes] == [False, False, True, True]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rounding_on_a_card_does_not_reach_the_clip(cluster, tmp_path, cosmos3, compiled):
+    """A minibatch is packed otherwise than the batch whose log-probs it is compared with."""
+    recipe = world.write_world_recipe(tmp_path, cosmos3("edge"), "flow_grpo", rows=4)
+    overrides = ["cluster.device=cuda", f"trainer.compile={compiled}", "rl.optimizer.lr=1e-12"]
+    overrides += ["rl.batch_per_replica=12", "rl.mini_batch_per_replica=4", "rollout.num_steps=4"]
+    with support.started_team(recipe, *overrides, on_ray=True) as (team, algorithm):
+        batch, _ = algorithm.collect(team, support.encoded(recipe, *overrides), 1)
+        team.rest_engines()
+        print(metrics := algorithm.update(team, batch, 1))
+    assert metrics["train/grad_norm"] > 0 and metrics["train/clip_fraction"] == 0
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

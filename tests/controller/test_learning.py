@@ -71,14 +71,27 @@ def test_quickstart_learns_from_rows_one_step_stale(tmp_path, device):
     assert [step["train/staleness_max"] for step in log[1:]] == [0] + [1] * 29
 
 
-@pytest.mark.gpu
-def test_quickstart_learns_through_vllm_which_loads_its_export(tmp_path):
-    overrides = [f"model.path={support.REAL_MODEL}", f"job.output_dir={tmp_path}"]
-    overrides += ["cluster.device=cuda", "rollout.gpu_memory_utilization=0.08"]
-    log = assert_learned(cosmos_ray.train("grpo/quickstart", overrides).output_dir)
+def learn_on_a_card(folder, *overrides):
+    """The log, and the mean of exp |sampler gap|."""
+    settings = [f"model.path={support.REAL_MODEL}", f"job.output_dir={folder}"]
+    settings += ["cluster.device=cuda", "rollout.gpu_memory_utilization=0.08"]
+    log = assert_learned(cosmos_ray.train("grpo/quickstart", [*settings, *overrides]).output_dir)
     gaps = [step["train/logprob_gap_exp_mean"] for step in log[1:]]
     print("mean exp|gap|", statistics.fmean(gaps), "worst step", max(gaps))
-    assert statistics.fmean(gaps) < 1.05  # pitfall 8
+    return log, statistics.fmean(gaps)
+
+
+@pytest.mark.gpu
+def test_quickstart_learns_from_fp8_samples(tmp_path):
+    _, gap = learn_on_a_card(tmp_path, "rollout.quantization=fp8")
+    assert gap > 1.05  # beyond bf16's
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["native", "vllm"])
+def test_quickstart_learns_on_a_card_and_vllm_loads_its_export(tmp_path, engine):
+    log, gap = learn_on_a_card(tmp_path, f"rollout.engine={engine}")
+    assert gap < 1.05  # pitfall 8
     arguments = [tmp_path / "export", VALIDATION, tmp_path / "answers.jsonl"]
     subprocess.run([sys.executable, "-c", ASK_VLLM, *arguments], check=True, timeout=300)
     answers = support.records(tmp_path / "answers.jsonl")

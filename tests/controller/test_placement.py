@@ -197,14 +197,14 @@ def test_nccl_connects_broadcasts_and_aborts():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ways", [1, 2])
-def test_vllm_takes_a_broadcast_on_one_card(cluster, tmp_path, ways):
+@pytest.mark.parametrize(("engine", "ways"), [("native", 1), ("vllm", 1), ("vllm", 2)])
+def test_an_engine_takes_a_broadcast_on_one_card(cluster, tmp_path, engine, ways):
     """Over gloo, since NCCL refuses two ranks on a card. Then one of its ranks is killed."""
     shape = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
     model = support.write_model(tmp_path / "model", **shape)
     path = support.write_recipe(tmp_path, model, rows=2)
     overrides = ["cluster.device=cuda", "trainer.compile=false", "rl.optimizer.lr=0.002"]
-    overrides += ["rollout.gpu_memory_utilization=0.06"]
+    overrides += ["rollout.gpu_memory_utilization=0.06", f"rollout.engine={engine}"]
     layout = layout_for(load_recipe(path, overrides), "cuda")
     gloo = {"env_vars": {"COSMOS_RAY_GPU_BACKEND": "gloo"}}
     for role, count in (("trainer", 1), ("rollout", ways)):

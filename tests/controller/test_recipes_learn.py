@@ -54,7 +54,7 @@ def test_opd_comes_closer_to_the_larger_model(tmp_path):
 
 
 @pytest.mark.gpu
-def test_opd_through_vllm_passes_on_what_sft_taught_the_teacher(tmp_path):
+def test_opd_passes_on_what_sft_taught_the_teacher(tmp_path):
     teacher = run("sft/quickstart", tmp_path / "teacher", "cuda")
     assert held_out(teacher, "row_accuracy")[1] > 0.7
     settings = [f"teacher.path={teacher}", "data.path=${recipes:}/data/orders", SMALL_ENGINE]
@@ -68,7 +68,7 @@ def test_opd_through_vllm_passes_on_what_sft_taught_the_teacher(tmp_path):
 
 
 @pytest.mark.gpu
-def test_an_adapter_learns_to_add_by_grpo_through_vllm(tmp_path):
+def test_an_adapter_learns_to_add_by_grpo(tmp_path):
     settings = ["rl.adapters.rank=16", "rl.optimizer.lr=2e-4", SMALL_ENGINE]
     before, after = held_out(run("grpo/quickstart", tmp_path, "cuda", *settings), "reward_mean")
     assert after > before + 0.25

@@ -50,7 +50,7 @@ def test_non_finite_updates_are_counted_and_ten_running_end_the_run(
 
 @pytest.fixture(scope="module")
 def running(cluster, device, tiny_model, tmp_path_factory):
-    """Engines beside the trainer: two on a CPU, and vLLM on a GPU."""
+    """Engines beside the trainer: two on a CPU, and one on a GPU."""
     folder = tmp_path_factory.mktemp("recovery")
     model = tiny_model if device == "cpu" else support.REAL_MODEL
     recipe = support.write_recipe(folder, model, rows=2)

@@ -65,7 +65,7 @@ def practised(tmp_path_factory, pusher):
     return practise(pusher, tmp_path_factory.mktemp("practised") / "run")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(cluster, tmp_path_factory, cosmos3, tuned, sites, practised):
     """One Serve instance with every kind of endpoint, behind two gateways."""
     from ray import serve

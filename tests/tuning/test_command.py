@@ -129,7 +129,7 @@ def test_trials_that_compete_fail_or_lose_their_driver_leave_nothing(
         (lock,) = (folder / "trial_000/.lock").glob("[0-9]*")
         os.kill(json.loads(lock.read_text())["pid"], signal.SIGKILL)
 
-    ray.get((everything := ray.util.placement_group([{"CPU": cpus}])).ready())
+    ray.get((everything := ray.util.placement_group([{"CPU": cpus}])).ready(), timeout=60)
     words += [f"trainer.cpus={cpus * 0.3}", "--no-early-stop"]
     assert main([*words, "cluster.placement_timeout_s=2"]) == 2
     assert "The cluster is busy. The same command continues" in capsys.readouterr().err

@@ -48,13 +48,27 @@ def test_non_finite_updates_are_counted_and_ten_running_end_the_run(
     assert "warning: step 2: skipped a gradient that was not finite" in progress.lines
 
 
+ON_A_CARD = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("native", "vllm")]
+
+
+@pytest.fixture(scope="module", params=["transformers", *ON_A_CARD])
+def engine(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def running(cluster, device, tiny_model, tmp_path_factory):
+def device(engine):
+    return "cpu" if engine == "transformers" else "cuda"
+
+
+@pytest.fixture(scope="module")
+def running(cluster, device, engine, tiny_model, tmp_path_factory):
     """Engines beside the trainer: two on a CPU, and one on a GPU."""
     folder = tmp_path_factory.mktemp("recovery")
     model = tiny_model if device == "cpu" else support.REAL_MODEL
     recipe = support.write_recipe(folder, model, rows=2)
     overrides = [f"cluster.device={device}", "rl.kl_beta=0.1", "cluster.max_restarts=9"]
+    overrides += [f"rollout.engine={engine}"]
     gentle = ["trainer.compile=false", "rl.optimizer.lr=1e-4"]
     overrides += ["rollout.workers=2"] if device == "cpu" else gentle
     with support.started_team(recipe, *overrides, on_ray=True) as (team, algorithm):

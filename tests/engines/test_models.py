@@ -13,6 +13,7 @@ from tests.support import sampler_gap
 pytestmark = pytest.mark.runs
 
 TOLERANCE = {"cpu": 1e-5, "cuda": 0.04}
+ON_A_CARD = [pytest.param("cuda", kind, marks=pytest.mark.gpu) for kind in ("native", "vllm")]
 SMALL = ["rl.optimizer.lr=0.02", "trainer.compile=false", "rollout.gpu_memory_utilization=0.05"]
 
 
@@ -54,10 +55,11 @@ def test_an_engine_in_fp8_follows_the_trainer(engine, cluster, tmp_path):
         assert_engine_follows_the_trainer(team, support.encoded(recipe), 0.15)
 
 
-def test_pitfall_20_a_changed_adapter_reaches_the_engine(started, device, tmp_path):
+@pytest.mark.parametrize(("device", "engine"), [("cpu", "auto"), *ON_A_CARD], indirect=["device"])
+def test_pitfall_20_a_changed_adapter_reaches_the_engine(started, device, engine, tmp_path):
     model = support.write_model(tmp_path / "model", intermediate_size=128)
     recipe = support.write_recipe(tmp_path, model)
-    with started(recipe, "rl.adapters={rank: 8, dora: true}") as team:
+    with started(recipe, "rl.adapters={rank: 8, dora: true}", f"rollout.engine={engine}") as team:
         assert_engine_follows_the_trainer(team, support.encoded(recipe), TOLERANCE[device])
 
 
